@@ -1,0 +1,36 @@
+"""Debug PyTorch and Hugging Face training on the live objects.
+
+The names in `__all__` are the whole public interface. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainlab.api import check, explain, lab
+    from trainlab.finding import Finding, Fix
+    from trainlab.report import Report
+    from trainlab.simulated_gpu import simulate_gpu
+
+__all__ = ["Finding", "Fix", "Report", "check", "explain", "lab", "simulate_gpu"]
+
+# Each name is imported on first use, so that `import trainlab` does not wait for torch.
+_HOMES = {
+    "Finding": "finding",
+    "Fix": "finding",
+    "Report": "report",
+    "check": "api",
+    "explain": "api",
+    "lab": "api",
+    "simulate_gpu": "simulated_gpu",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainlab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trainlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
