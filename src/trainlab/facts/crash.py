@@ -1,0 +1,18 @@
+"""What a traceback says."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trainlab.facts.trace import Failure
+
+
+@dataclass(frozen=True)
+class Crash:
+    failure: Failure
+    step: int | None = None  # the Trainer's, when it failed
+    in_worker: bool = False  # of a DataLoader
+    cuda_lost: bool = False  # a device-side assert: no CUDA tensor can be read any more
+    memory: Mapping[str, int] = field(default_factory=dict)  # bytes by holder, if it ran out
+    batch_shape: tuple[int, ...] = ()
+    # For a `load_state_dict` that refused: each key's shape in the file, then in the model.
+    mismatched: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)

@@ -1,0 +1,107 @@
+"""What the scan found in the data, and how the ids there fit the tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trainlab.facts.trace import Array, IndexKind
+from trainlab.source import Line
+
+
+class Extreme(NamedTuple):
+    value: int
+    row: int
+
+
+@dataclass(frozen=True)
+class Offenders:
+    """The uses of ids that have no row, or the rows that are too long."""
+
+    uses: Mapping[int, int]  # by id or by length, the first few hundred distinct ones
+    total: int
+    row_count: int
+    rows: tuple[int, ...]  # the first thousand
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    shortest: Extreme
+    longest: Extreme
+    low: Extreme | None = None  # for whole numbers, leaving out -100
+    high: Extreme | None = None
+    non_finite: Offenders | None = None  # NaN, infinite or missing
+
+
+@dataclass(frozen=True)
+class Data:
+    """One split, and how it is batched."""
+
+    name: str
+    training: bool
+    variable: str  # an expression for its dataset
+    rows: int | None = None  # None for a stream that was not read to its end
+    scanned: int = 0
+    arrow: bool = False  # a `datasets.Dataset`
+    batch_size: int | None = None  # None when batching is unknown
+    drop_last: bool = False
+    collator: str | None = None
+    movable: bool = False  # a DataLoader whose `collate_fn` may touch the GPU
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    dropped: Mapping[str, Array] = field(default_factory=dict)  # with the first rows' values
+
+
+@dataclass(frozen=True)
+class TableUse:
+    """One table against the ids of one split."""
+
+    table: str
+    rows: int
+    kind: IndexKind
+    field: str | None
+    split: str
+    low: int  # as the table sees them, after any offset
+    high: int
+    offset: int = 0
+    ignored: int | None = None
+    column: str | None = None  # of the data; None if the ids appear only in batches
+    bad: tuple[int, ...] = ()  # indices with no row, seen to reach the table
+    texts: Mapping[int, str] = field(default_factory=dict)  # of bad ids, and of the last rows
+    offenders: Offenders | None = None  # None if the scan did not meet the bad ids
+    line: Line | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The number of ids, or the length, that the table serves."""
+        return self.rows - self.offset
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How often each id is used, over the whole range and id by id at the table's edge."""
+
+    edges: tuple[int, ...]  # one more than `counts`; one edge is the table's end
+    counts: tuple[int, ...]
+    near_edge: Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    fits: bool = True
+    padding: bool = False
+    attended: bool | None = None  # None without an attention mask
+    label: int | None = None  # None without a label for each token
+    label_text: str | None = None
+    counted: bool = False  # its label counts in the loss
+
+
+@dataclass(frozen=True)
+class BatchText:
+    """A collated batch, token by token."""
+
+    split: str
+    rows: tuple[int, ...]
+    fields: tuple[Array, ...]
+    sequences: Mapping[str, tuple[tuple[Token, ...], ...]]  # by field, then by row

@@ -1,0 +1,79 @@
+"""What happens between `compute_loss` and the result of `compute_metrics`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from trainlab.facts.trace import Array, Event, Trace
+from trainlab.source import Line
+
+Outcome: TypeAlias = Literal["fine", "wrong", "crash"]
+
+
+@dataclass(frozen=True)
+class EvalBatch:
+    index: int
+    examples: int
+    last: bool
+    predictions: tuple[Array, ...] = ()  # what Trainer keeps of this batch
+    labels: tuple[Array, ...] = ()
+    joins: bool = True
+    remark: str = ""  # on joining: `padded to 74`, `rank 2 meets rank 3`
+
+    @property
+    def predicted(self) -> int | None:
+        """The rows that this batch adds to the predictions."""
+        return (self.predictions[0].shape or (1,))[0] if self.predictions else None
+
+
+@dataclass(frozen=True)
+class LossReturn:
+    """What `compute_loss(..., return_outputs=True)` gave back."""
+
+    form: Literal["loss alone", "tensor", "sequence", "mapping", "other"]
+    outputs: tuple[Array, ...] = ()
+    custom: bool = False  # the user wrote `compute_loss`
+    line: Line | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A Trainer's own evaluation at one batch size, on all batches or on the telling ones."""
+
+    split: str
+    batch_size: int
+    rows: int | None  # in the split; None for a stream
+    batches: tuple[EvalBatch, ...] = ()
+    whole: bool = False  # every batch ran
+    dropped: int = 0  # rows lost to `drop_last`
+    returned: LossReturn | None = None
+    received: tuple[Array, ...] = ()  # by `compute_metrics`: `predictions`, `label_ids`
+    predicted: int | None = None  # prediction rows at the end, projected unless `whole`
+    metrics: Mapping[str, float] | None = None  # as `evaluate` names them, timings left out
+    metrics_known: bool = False  # `metrics` has every key that `evaluate` would return
+    # The change to its input after which a failing `compute_metrics` ran.
+    cure: Literal["padding", "label padding", "first output", "token ids"] | None = None
+    kept_bytes: int = 0  # projected to the end of the evaluation
+    kept_on: str = "cpu"
+    free_bytes: int = 0
+    trace: Trace = field(default_factory=Trace)
+
+    @property
+    def outcome(self) -> Outcome:
+        if not self.trace.sound:
+            return "crash"
+        lost = any(batch.predicted not in (None, batch.examples) for batch in self.batches)
+        return "wrong" if lost or self.dropped else "fine"
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Whether the same weights give the same evaluation, and if not, why."""
+
+    source: Literal["dataset", "collator", "model", "generation"] | None = None  # None: steady
+    culprit: str = ""  # the dataset's or the collator's name, or the module's path
+    fields: tuple[str, ...] = ()  # of the batch, that differ between two draws
+    draw: Event | None = None  # the random operation, when it is in the model
+    scores: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # by metric, repeated
+    rows: int = 0  # that each score was measured on
+    whole: bool = False

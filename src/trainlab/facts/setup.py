@@ -1,0 +1,88 @@
+"""What can be read off the objects without running them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Names:
+    """An expression for each object, as the user would type it in their notebook."""
+
+    trainer: str = "trainer"
+    model: str = "model"
+    tokenizer: str = "tokenizer"
+    data: str = "data"
+    eval_data: str = "eval_data"
+    collate_fn: str = "collate_fn"
+    optimizer: str = "optimizer"
+    step: str = "step"
+
+
+@dataclass(frozen=True)
+class Table:
+    """A weight with one row per id."""
+
+    name: str
+    rows: int
+    trainable: bool = True
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A PEFT model's active adapter."""
+
+    name: str
+    frozen: bool
+
+
+@dataclass(frozen=True)
+class Model:
+    kind: str  # the class's name
+    checkpoint: str = ""  # where it was loaded from, if it says
+    tokens: Table | None = None
+    head: Table | None = None  # the output layer over the vocabulary
+    head_sizes: Mapping[str, int] = field(default_factory=dict)  # its weight's and its biases'
+    tied: bool = False
+    resizable: bool = False  # has `resize_token_embeddings`
+    vocab_size: int | None = None
+    classes: int | None = None
+    max_positions: int | None = None
+    pad_id: int | None = None
+    problem_type: str | None = None
+    causal: bool = False  # decoder-only
+    generates: bool = False
+    arguments: tuple[str, ...] = ()  # of `forward`
+    adapter: Adapter | None = None
+    quantised: bool = False
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    checkpoint: str
+    size: int  # one more than its largest id
+    base_size: int  # before tokens were added
+    added: Mapping[int, str] = field(default_factory=dict)  # ids past `base_size`
+    special: frozenset[int] = frozenset()
+    pad_id: int | None = None
+    pad: str | None = None
+    eos_id: int | None = None
+    eos: str | None = None
+    pads_left: bool = False
+
+
+@dataclass(frozen=True)
+class Training:
+    """A Trainer's settings, other than those for checkpoints."""
+
+    label_names: tuple[str, ...] = ()
+    collator: str = ""
+    computes_metrics: bool = False
+    seq2seq: bool = False
+    predict_with_generate: bool = False
+    keeps_predictions: bool = False  # until the end of an evaluation
+    offloads_predictions: bool = False  # to the CPU, as it goes
+    evaluates: bool = False  # during training
+    use_cpu: bool = False
+    fp16: bool = False
+    learning_rate: float = 5e-5
+    steps_done: int = 0

@@ -1,0 +1,171 @@
+"""What a traced dry run saw."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from trainlab.source import Line
+
+IndexKind: TypeAlias = Literal["token", "position", "token type", "label", "index"]
+Stage: TypeAlias = Literal[
+    "reading rows",
+    "collating",
+    "the forward pass",
+    "the backward pass",
+    "the optimizer step",
+    "evaluation",
+    "preprocess_logits_for_metrics",
+    "joining predictions",
+    "compute_metrics",
+    "training",
+]
+Root: TypeAlias = Literal["batch", "parameter", "buffer", "unregistered", "outside", "made"]
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tensor, array or list. `values` are kept for whole numbers and for small arrays."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # `int64`, `float32`; `str` for text
+    device: str = "cpu"
+    nbytes: int = 0
+    values: np.ndarray | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {self.shape}"
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Indices met a table, or labels met a number of classes."""
+
+    table: str
+    rows: int
+    kind: IndexKind
+    field: str | None  # of the batch: whose values these are or, for positions, whose length
+    low: int
+    high: int
+    offset: int = 0  # what the model adds to the field's values, or to a position
+    bad: tuple[int, ...] = ()  # the distinct indices with no row
+    ignored: int | None = None  # a loss's `ignore_index`
+    line: Line | None = None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that an operation received, and where it began."""
+
+    array: Array  # named as the operation's argument
+    root: Root
+    origin: str  # a batch field, a path such as `model.head.weight`, or the maker, as `zeros`
+    variable: str | None = None  # the user's own name for it
+    made_at: Line | None = None
+    learned: bool = False  # it depends on a parameter
+    stray: bool = False  # it is not on the device where the computation is
+
+    @property
+    def label(self) -> str:
+        return self.variable or (self.array.name if self.root == "made" else self.origin)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The user's pipeline raised."""
+
+    stage: Stage
+    error: str  # the exception's class
+    text: str
+    line: Line | None = None
+    module: str | None = None
+    operation: str | None = None  # set if a torch operation raised
+    operands: tuple[Operand, ...] = ()
+    variables: tuple[Array, ...] = ()  # the tensors at the user's line
+    out_of_memory: bool = False
+
+    @property
+    def mixes_devices(self) -> bool:
+        return any(operand.stray for operand in self.operands)
+
+
+@dataclass(frozen=True)
+class LossCall:
+    """What a loss function received."""
+
+    function: str
+    scores: Array
+    target: Array
+    scores_from: str  # the last operation that changed the scores' values
+    target_from: str
+    target_field: str | None = None
+    ignored: int | None = None
+    log_target: bool = False
+    scores_are: Literal["probabilities", "log-probabilities", "other"] = "other"
+    target_are: Literal["probabilities", "log-probabilities", "other"] = "other"
+    line: Line | None = None
+    scores_line: Line | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """An operation worth remembering: a random draw, a cut in the graph, a NaN, a squeeze."""
+
+    operation: str
+    module: str | None = None
+    line: Line | None = None
+    detail: str = ""
+    by_user: bool = False  # the user's line calls it directly
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter after the backward pass."""
+
+    name: str  # within the model, as `head.weight`
+    count: int
+    trainable: bool
+    used: bool  # an operation of the forward pass read it
+    gradient: float | None  # its norm
+    optimized: bool | None  # None when no optimizer is known
+    registered: bool = True  # `model.parameters()` yields it
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # what the model was called with
+    lookups: tuple[Lookup, ...] = ()
+    losses: tuple[LossCall, ...] = ()
+    loss: float | None = None
+    loss_shape: tuple[int, ...] | None = None  # None when there was no loss tensor
+    draws: tuple[Event, ...] = ()
+    cuts: tuple[Event, ...] = ()  # where a value that needed a gradient left the graph
+    squeezes: tuple[Event, ...] = ()  # that removed a first axis of one
+    non_finite: Event | None = None  # where a NaN or an infinite loss began
+    weights: tuple[Weight, ...] = ()  # empty when no backward pass was tried
+    devices: frozenset[str] = frozenset()  # of the parameters that were read
+    fields_read: frozenset[str] = frozenset()
+    failure: Failure | None = None
+
+    @property
+    def sound(self) -> bool:
+        """It ran to the end on the data as it is."""
+        return self.failure is None and not any(lookup.bad for lookup in self.lookups)
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """One real batch, through the user's own collator, model and loss."""
+
+    split: str
+    training: bool
+    rows: tuple[int, ...]
+    raw: tuple[Mapping[str, Array], ...] = ()  # each row, before collation
+    batch: Mapping[str, Array] = field(default_factory=dict)  # `input_ids`, or `[0]` in a tuple
+    trace: Trace = field(default_factory=Trace)

@@ -1,0 +1,1 @@
+"""Measure the subject, and return facts. No advice, no drawing."""

@@ -1,0 +1,47 @@
+"""What a rule is, and the short way to write a finding."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from trainlab.facts import Facts
+from trainlab.finding import Finding, Fix, Severity
+from trainlab.source import Line
+
+View: TypeAlias = Literal[
+    "Embeddings", "Devices", "Batch", "Gradients", "Eval batches", "Checkpoints"
+]
+Judge: TypeAlias = Callable[[Facts], Iterable[Finding]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    invariant: str  # what holds when it finds nothing
+    codes: tuple[str, ...]
+    view: View | None  # that has the picture
+    needs: Callable[[Facts], object]  # true when there are facts to judge
+    crashes: bool  # its errors account for a step that raised
+    judge: Judge
+
+
+def rule(
+    invariant: str,
+    *codes: str,
+    view: View | None,
+    needs: Callable[[Facts], object],
+    crashes: bool = False,
+) -> Callable[[Judge], Rule]:
+    return lambda judge: Rule(invariant, codes, view, needs, crashes, judge)
+
+
+def finding(
+    severity: Severity,
+    code: str,
+    message: str,
+    *evidence: str | None,
+    at: Line | None = None,
+    fix: Fix | None = None,
+) -> Finding:
+    """Empty sentences of evidence are left out."""
+    sentences = "\n".join(filter(None, evidence))
+    return Finding(code, severity, message, sentences, str(at) if at else None, fix)

@@ -1,0 +1,96 @@
+"""Tell the user's code from the libraries', and quote the user's line."""
+
+import functools
+import itertools
+import linecache
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from trainlab.wording import clipped
+
+_LIBRARY_ROOTS = (
+    str(Path(__file__).parent / "_")[:-1],
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+    "<frozen",
+    "<decorator-gen",
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the user's code. `file` is a file's name, or a cell's as in `Cell In[7]`."""
+
+    file: str
+    number: int
+    function: str
+    text: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}, line {self.number}"
+        return f"{place}: {self.text}" if self.text else place
+
+
+class Site(NamedTuple):
+    """An instruction in the user's code. Cheap to record; `line` does the reading."""
+
+    code: CodeType
+    instruction: int
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first and last line of the expression that this instruction belongs to."""
+        positions = itertools.islice(self.code.co_positions(), self.instruction // 2, None)
+        first, last, *_ = next(positions)
+        first = first or self.code.co_firstlineno
+        return first, last or first
+
+    @property
+    def line(self) -> Line:
+        first, last = self.span
+        file = self.code.co_filename
+        lines = [text.strip() for text in linecache.getlines(file)[first - 1 : last]]
+        if lines and lines[0].endswith(":"):  # a `for` or `with` spans its whole body
+            del lines[1:]
+        text = " ".join(lines).replace("( ", "(").replace(" )", ")")
+        return Line(label_of(file), first, self.code.co_name, clipped(text, 160))
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    return filename.startswith(_LIBRARY_ROOTS) or "-packages" in filename
+
+
+def is_users(cls: type) -> bool:
+    """Whether the user wrote this class."""
+    if cls.__module__ in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return cls.__module__ == "__main__" or (file is not None and not is_library(file))
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def label_of(filename: str) -> str:
+    """What the user calls the place that a code object came from."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    if describe and (label := describe(filename)):
+        return " ".join(label)
+    if cell := re.fullmatch(r"<ipython-input-(\d+)-\w+>", filename):  # IPython 7
+        return f"Cell In[{cell[1]}]"
+    return Path(filename).name

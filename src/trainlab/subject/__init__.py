@@ -1,0 +1,51 @@
+"""Turn a Trainer, a loop, a run folder or a traceback into one shape: the `Subject`.
+
+Every use of a private member of transformers or `datasets`, and every difference between
+their versions, lives in this package.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainlab.facts.setup import Names
+from trainlab.simulated_gpu import on_this_thread
+from trainlab.subject.snapshot import Snapshot, random_state_kept
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The user's live objects. What a Trainer or a DataLoader holds is filled in."""
+
+    trainer: Any = None
+    model: torch.nn.Module | None = None  # without its `torch.compile` or data-parallel wrapper
+    tokenizer: Any = None  # a processor's, if a processor was given
+    data: Any = None
+    eval_data: Any = None
+    collate_fn: Callable[..., Any] | None = None
+    optimizer: torch.optim.Optimizer | None = None  # without accelerate's wrapper
+    step: Callable[[Any], Any] | None = None
+    run_dir: Path | None = None  # only as given: a Trainer's own is `trainer.args.output_dir`
+    names: Names = field(default_factory=Names)
+
+    def snapshot(self) -> Snapshot:
+        kinds = ("model", "optimizer", "step", "collate_fn", "trainer", "data", "eval_data")
+        return Snapshot({getattr(self.names, kind): getattr(self, kind) for kind in kinds})
+
+    def change(self, repair: Callable[["Subject"], None]) -> Callable[[], None]:
+        """Make a repair, all or nothing, and return the function that takes it back.
+
+        Taking back restores attributes, container entries, and each tensor's `data`, `grad` and
+        `requires_grad`. So a repair rebinds (`weight.data = new`) and never writes in place.
+        """
+        with on_this_thread(), random_state_kept():
+            before = self.snapshot()
+            try:
+                repair(self)
+            except BaseException:
+                before.restore()
+                raise
+            return on_this_thread()(before.changes())

@@ -1,0 +1,129 @@
+"""Walk from the user's objects to everything that their code can touch, naming each thing."""
+
+import argparse
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, TypeAlias
+
+import torch
+
+from trainlab.source import is_library, is_users
+
+Named: TypeAlias = tuple[str, Any]
+
+# Longer containers are data. Walking them would cost more than the rest of a check.
+_LONGEST_WALKED = 256
+_LEAVES = (str, bytes, int, float, type(None), torch.dtype, torch.device)
+_SEQUENCES = (list, tuple, collections.deque)
+
+# Library objects that hold training state. Others (loggers, progress bars, files, widgets)
+# belong to the outside world, and putting their attributes back would break them.
+_STATEFUL = (torch.nn.Module, collections.UserDict, SimpleNamespace, argparse.Namespace)
+_STATEFUL_PACKAGES = (
+    "accelerate.accelerator",
+    "accelerate.optimizer",
+    "accelerate.scheduler",
+    "accelerate.state",
+    "peft.config",
+    "torch.amp",
+    "torch.optim",
+    "torch.utils.data.dataloader",
+    "torch.utils.data.dataset",
+    "torch.utils.data.sampler",
+    "transformers.configuration_utils",
+    "transformers.data",
+    "transformers.generation.configuration_utils",
+    "transformers.trainer",
+    "transformers.training_args",
+    "trl.trainer",
+)
+
+
+def reach(roots: Mapping[str, object]) -> Iterator[Named]:
+    """Each object once, under the shortest expression that leads to it."""
+    seen: dict[int, object] = {}
+    queue = collections.deque(roots.items())
+    while queue:
+        path, thing = queue.popleft()
+        if not isinstance(thing, _LEAVES) and id(thing) not in seen:
+            seen[id(thing)] = thing
+            yield path, thing
+            queue.extend(_children(path, thing))
+
+
+@functools.lru_cache(maxsize=1024)
+def holds_state(cls: type) -> bool:
+    """Whether the attributes of such an object are the user's training state."""
+    if issubclass(cls, type | torch.Tensor) or not cls.__dictoffset__:
+        return False
+    if issubclass(cls, _STATEFUL) or is_users(cls):
+        return True
+    # A `datasets` stream derives from torch's IterableDataset, and is copied rather than held.
+    return not cls.__module__.startswith("datasets.") and any(
+        base.__module__.startswith(_STATEFUL_PACKAGES) for base in cls.__mro__
+    )
+
+
+def globals_used(function: FunctionType) -> list[str]:
+    """The global names that a function may read or assign, if the user wrote it."""
+
+    def names(code: CodeType) -> Iterator[str]:
+        yield from code.co_names
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from names(constant)
+
+    return [] if is_library(function.__code__.co_filename) else list(names(function.__code__))
+
+
+def _children(path: str, thing: Any) -> Iterator[Named]:
+    if isinstance(thing, dict) and _worth_walking(thing):
+        yield from ((f"{path}[{_key(key)}]", value) for key, value in list(thing.items()))
+    elif isinstance(thing, _SEQUENCES) and _worth_walking(thing):
+        yield from ((f"{path}[{index}]", value) for index, value in enumerate(thing))
+    elif isinstance(thing, FunctionType):
+        yield from _captured(thing)
+    elif isinstance(thing, MethodType):
+        yield from ((f"{path}.__self__", thing.__self__), (path, thing.__func__))
+    elif isinstance(thing, functools.partial):
+        yield from ((path, thing.func), (f"{path}.args", thing.args), *thing.keywords.items())
+    if holds_state(type(thing)):
+        yield from _attributes(path, thing)
+
+
+def _attributes(path: str, thing: Any) -> Iterator[Named]:
+    if isinstance(thing, torch.nn.Module):
+        for members in (thing._modules, thing._parameters, thing._buffers):
+            for name, member in members.items():
+                yield f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", member
+    yield from ((f"{path}.{name}", value) for name, value in list(vars(thing).items()))
+    for cls in filter(is_users, type(thing).__mro__):
+        for name, value in vars(cls).items():
+            if not name.startswith("__") or isinstance(value, FunctionType):
+                yield f"{path}.{name}", value
+
+
+def _captured(function: FunctionType) -> Iterator[Named]:
+    if wrapped := getattr(function, "__wrapped__", None):
+        yield function.__name__, wrapped
+    if is_library(function.__code__.co_filename):
+        return
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield name, cell.cell_contents
+    yield from ((name, function.__globals__.get(name)) for name in globals_used(function))
+    yield f"{function.__name__}.__defaults__", function.__defaults__
+
+
+def _worth_walking(container: Any) -> bool:
+    first = next(iter(container), None)
+    return len(container) <= _LONGEST_WALKED or isinstance(
+        first, torch.nn.Module | torch.nn.Parameter
+    )
+
+
+def _key(key: object) -> str:
+    return repr(key) if isinstance(key, _LEAVES) else "..."

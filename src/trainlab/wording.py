@@ -1,0 +1,46 @@
+"""How numbers, lists and the user's own text are written, in findings and views alike."""
+
+import reprlib
+import textwrap
+from collections.abc import Iterable
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 60
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 row`, `2,000 rows`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], most: int = 4) -> str:
+    """`a`, `a and b`, `a, b, c, d and 7 more`."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def size(nbytes: float) -> str:
+    """`512 B`, `1.5 MB`, `50.3 GB`, in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            amount = nbytes / scale
+            return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def quoted(text: str) -> str:
+    """The user's text on one line, in quotes, cut in the middle if it is long."""
+    return _SHORT.repr(text)
+
+
+def clipped(text: str, width: int = 300) -> str:
+    """A message or a line of code on one line of at most `width` characters."""
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def snippet(code: str) -> str:
+    """Suggested code, from an indented triple-quoted string."""
+    return textwrap.dedent(code).strip()
