@@ -1,8 +1,129 @@
 """What a run's history, folder and arguments say."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+Status: TypeAlias = Literal["on disk", "incomplete", "deleted", "never saved"]
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """One logged quantity, in the order of logging. Values may be NaN or infinite."""
+
+    name: str  # as logged: `loss`, `eval_loss`, `eval_news_f1`
+    steps: np.ndarray = field(repr=False)
+    values: np.ndarray = field(repr=False)
+    greater_is_better: bool | None = None  # what its name suggests, if anything
+
+    def at(self, step: int) -> float | None:
+        """The first value logged at a step. Later ones come from `evaluate()` after the run."""
+        found = np.flatnonzero(self.steps == step)
+        return float(self.values[found[0]]) if found.size else None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A step that was saved or evaluated. `path` is set when its folder exists."""
+
+    step: int
+    status: Status
+    path: Path | None = None
+    missing: tuple[str, ...] = ()  # files that resuming needs
+    damaged: tuple[str, ...] = ()  # files that are cut short or unreadable
+    loadable: bool = False  # its weights are whole
+    resumable: bool = False  # so are its optimizer and its trainer state
+
+    @property
+    def name(self) -> str:
+        return self.path.name if self.path else f"checkpoint-{self.step}"
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best evaluation: the Trainer's choice or, unless `recorded`, the lowest eval loss."""
+
+    step: int
+    value: float | None = None
+    metric: str | None = None  # a curve's name
+    greater_is_better: bool | None = None
+    inferred: bool = False  # metric and direction come from the history, not from arguments
+    recorded: bool = True
+    saved_step: int | None = None  # of the checkpoint that the Trainer calls best
+
+
+@dataclass(frozen=True)
+class Match:
+    """The weights in memory against those of one checkpoint. Names are the model's."""
+
+    step: int
+    path: Path
+    equal: int  # tensors
+    differing: tuple[str, ...] = ()
+    renamed: Mapping[str, str] = field(default_factory=dict)  # their names in the file
+    cast: bool = False  # equal only after rounding to the narrower dtype
+
+    @property
+    def whole(self) -> bool:
+        return self.equal > 0 and not self.differing
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A Trainer's arguments for checkpoints. Intervals under 1 are shares of the run."""
+
+    output_dir: str = ""
+    eval_strategy: str = "no"
+    eval_steps: float | None = None
+    save_strategy: str = "no"
+    save_steps: float | None = None
+    save_total_limit: int | None = None
+    save_only_model: bool = False
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str | None = None
+    greater_is_better: bool | None = None
+    resume_from_checkpoint: str | None = None
+    total_steps: int | None = None  # planned
+    eval_sets: tuple[str, ...] = ()  # the keys, if `eval_dataset` is a dict
+    patience: int | None = None  # of early stopping
+    stops_early: bool = False
+
+    @property
+    def metric(self) -> str | None:
+        """The key that the Trainer looks for in an evaluation's result."""
+        name = self.metric_for_best_model
+        return name if name is None or name.startswith("eval_") else f"eval_{name}"
 
 
 @dataclass(frozen=True)
 class Run:
     """Everything known about one run's checkpoints."""
+
+    folder: Path | None = None  # that holds the checkpoints
+    step: int = 0  # the last that the history reaches
+    max_steps: int | None = None
+    train_loss: Curve | None = None
+    metrics: Mapping[str, Curve] = field(default_factory=dict)  # every `eval_*` but the timings
+    checkpoints: tuple[Checkpoint, ...] = ()  # by step; empty for a trainer_state.json alone
+    best: Best | None = None
+    # The checkpoint that the model equals whole, if any, and then the best, however it compares.
+    matches: tuple[Match, ...] = ()
+    compared: bool = False  # a model was held against the checkpoints
+    arguments: Arguments | None = None  # None without a Trainer
+    live: bool = False  # the history is that of the Trainer in hand
+    finished: bool = False  # `train()` returned
+
+    @property
+    def in_memory(self) -> Match | None:
+        """The checkpoint that the weights in memory equal."""
+        return next((match for match in self.matches if match.whole), None)
+
+    def checkpoint(self, step: int | None) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if each.step == step), None)
+
+    def match(self, step: int | None) -> Match | None:
+        return next((each for each in self.matches if each.step == step), None)
