@@ -1,0 +1,89 @@
+"""Functions that must be judged whole.
+
+Their CPU operators are not the ones that CUDA runs, or they move some arguments themselves.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trainlab.simulated_gpu.call import Call, Handler
+from trainlab.simulated_gpu.machine import CPU, tensors_in
+from trainlab.simulated_gpu.referee import judge
+from trainlab.simulated_gpu.rules import Operand, elementwise
+
+
+def foreach(call: Call) -> Any:
+    """A `_foreach_` function is one element-wise operator for each position of its lists."""
+    arguments = [*call.args, *call.kwargs.values()]
+    lists = [each for each in arguments if isinstance(each, list | tuple) and tensors_in(each)]
+    shared = [each for each in arguments if isinstance(each, Tensor) and each.dim() == 0]
+    if call.name == "_foreach_copy_" or len({len(each) for each in lists}) != 1:
+        return call.run()
+    in_place = call.name.endswith("_")
+    devices = []
+    for row in zip(*lists, strict=True):
+        operands = [
+            Operand("self", call.machine.device_of(tensor), tensor.dim() == 0, in_place and i == 0)
+            for i, tensor in enumerate([*row, *shared])
+        ]
+        devices.append(judge(elementwise, operands))
+    result = call.run()
+    for tensor, device in zip(result or (), devices, strict=False):
+        call.machine.place(tensor, device)
+    return result
+
+
+def _recurrent(call: Call) -> Any:
+    # The packed form is (data, batch_sizes, hidden, parameters, ...).
+    is_packed = not isinstance(call.args[3], bool)
+    hidden, parameters = call.args[2:4] if is_packed else call.args[1:3]
+    operands = [Operand("input", call.device)] + [
+        Operand(name, call.machine.device_of(tensor))
+        for name, group in (("hidden", hidden), ("parameter", parameters))
+        for tensor in tensors_in([group])
+    ]
+    return call.run_on(judge(_beside_input, operands))
+
+
+def _beside_input(operands: Sequence[Operand]) -> torch.device:
+    device = operands[0].device
+    stray = next(operand for operand in operands if operand.device != device)
+    raise RuntimeError(
+        f"Input and {stray.name} tensors are not at the same device, found input tensor at "
+        f"{device} and {stray.name} tensor at {stray.device}"
+    )
+
+
+def _pack(call: Call) -> tuple[Tensor, Tensor]:
+    lengths = call.argument(1, "lengths")
+    if (device := call.machine.device_of(lengths)) != CPU:
+        raise RuntimeError(
+            "'lengths' argument should be a 1D CPU int64 tensor, "
+            f"but got {lengths.dim()}D {device} Long tensor"
+        )
+    return _with_lengths_on_cpu(call)
+
+
+def _with_lengths_on_cpu(call: Call) -> tuple[Tensor, Tensor]:
+    data, lengths = call.run()
+    return call.machine.place(data, call.device), lengths
+
+
+def _ctc_loss(call: Call) -> Tensor:
+    # torch fetches the targets and both lengths from wherever they are.
+    return call.run_on(call.device)
+
+
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+HANDLERS: dict[Any, Handler] = {
+    **dict.fromkeys(_RECURRENT, _recurrent),
+    torch._pack_padded_sequence: _pack,
+    torch._pad_packed_sequence: _with_lengths_on_cpu,
+    functional.ctc_loss: _ctc_loss,
+    torch.ctc_loss: _ctc_loss,
+}

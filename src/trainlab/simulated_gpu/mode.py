@@ -1,0 +1,130 @@
+"""The mode that sees every torch call on a thread and gives each result its device."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+from trainlab.simulated_gpu import autocast, composites, gradients, transfers
+from trainlab.simulated_gpu.call import Call, Handler, getter, setter
+from trainlab.simulated_gpu.machine import CPU, Machine
+from trainlab.simulated_gpu.referee import Referee
+
+_DEVICE_BLIND = frozenset(
+    {
+        # These swap storages, and the device goes with the storage.
+        setter("data"),
+        Tensor.set_,
+        torch._has_compatible_shallow_copy_type,
+        # These are listed only for speed.
+        *map(getter, ("shape", "dtype", "ndim", "requires_grad", "is_sparse", "data")),
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.untyped_storage),
+    }
+)
+
+
+class DeviceMode(TorchFunctionMode):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+        self._handlers: dict[Any, Handler] = {
+            **transfers.HANDLERS,
+            **gradients.HANDLERS,
+            **composites.HANDLERS,
+            Tensor.__repr__: self._describe,
+            Tensor.__format__: self._format,
+            Tensor.record_stream: lambda call: None,
+        }
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        # A thread that outlives the simulation still has this mode on its stack.
+        if func in _DEVICE_BLIND or not self.machine.running:
+            return func(*args, **(kwargs or {}))
+        call = Call(self.machine, func, tuple(args), kwargs or {})
+        if handler := self._handlers.get(func):
+            return handler(call)
+        if transfers.creates(call):
+            return transfers.create(call)
+        return _compute(call)
+
+    def attach(self) -> bool:
+        """Apply to the calling thread. Returns false if it did already.
+
+        The mode stands in for the hardware, so it goes below every mode that observes or
+        alters calls. Only the default device's is lower: torch insists on that.
+        """
+        with _mode_stack() as modes:
+            if self in modes:
+                return False
+            modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
+            return True
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        is_new = self.attach()
+        try:
+            yield
+        finally:
+            if is_new:
+                self.detach()
+
+    def detach(self) -> None:
+        with _mode_stack() as modes:
+            modes[:] = [mode for mode in modes if mode is not self]
+
+    def _describe(self, call: Call) -> str:
+        if call.device.type != "cuda":
+            return call.run()
+        with self.attached():
+            return torch._tensor_str._str(*call.args, **call.kwargs)
+
+    def _format(self, call: Call) -> str:
+        tensor, specification = call.args
+        if specification or (tensor.dim() == 0 and type(tensor) is Tensor):
+            return call.run()
+        with self.attached():
+            return str(tensor)
+
+
+def _compute(call: Call) -> Any:
+    devices = {call.machine.device_of(tensor) for tensor in call.tensors}
+    if "generator" in call.kwargs and len(devices) == 1:
+        transfers.check_generator(call, call.device)
+    if call.kwargs.get("pin_memory") and devices == {CPU}:
+        call.kwargs = call.kwargs | {"pin_memory": False}
+    if not any(device.type == "cuda" for device in devices):
+        return call.run()
+    run = _run_mixed if len(devices) > 1 else _run_on_one_gpu
+    return autocast.as_on_gpu(run, call) if autocast.is_on() else run(call)
+
+
+def _run_on_one_gpu(call: Call) -> Any:
+    return call.run_on(call.device)
+
+
+def _run_mixed(call: Call) -> Any:
+    if call.name.startswith("_foreach_"):
+        return composites.foreach(call)
+    return Referee(call.machine, call.tensors).run(call.func, call.args, call.kwargs)
+
+
+@contextlib.contextmanager
+def _mode_stack() -> Iterator[list[Any]]:
+    """This thread's modes, lowest first, as a list to edit."""
+    depth = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(depth)][::-1]
+    try:
+        yield modes
+    finally:
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)

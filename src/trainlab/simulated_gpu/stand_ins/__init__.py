@@ -1,0 +1,57 @@
+"""Replacements for what a `TorchFunctionMode` cannot reach, each undone on leaving."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from trainlab.simulated_gpu.mode import DeviceMode
+from trainlab.simulated_gpu.stand_ins import (
+    classes,
+    cuda_api,
+    data_parallel,
+    hugging_face,
+    native_code,
+    serialization,
+    threads,
+)
+from trainlab.simulated_gpu.stand_ins.patch import applied
+
+
+@contextlib.contextmanager
+def installed(mode: DeviceMode) -> Iterator[None]:
+    machine = mode.machine
+    patches = [
+        *cuda_api.patches(machine),
+        *classes.patches(machine),
+        *serialization.patches(machine),
+        *native_code.patches(mode),
+        *threads.patches(mode),
+        *data_parallel.patches(),
+        *hugging_face.patches(),
+    ]
+    with (
+        # The compiler would generate kernels for a GPU that is not there.
+        torch.compiler.set_stance("force_eager"),
+        hugging_face.hardware_forgotten(),
+        _default_device_kept(),
+        applied(patches),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _default_device_kept() -> Iterator[None]:
+    """A simulated GPU left as the default device would break every later `torch.zeros`."""
+    before = _default_device()
+    try:
+        yield
+    finally:
+        after = _default_device()
+        if after != before and after is not None and after.type == "cuda":
+            torch.set_default_device(before)
+
+
+def _default_device() -> torch.device | None:
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device

@@ -1,0 +1,155 @@
+"""The functions of `torch.cuda` and `torch.accelerator`."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainlab.simulated_gpu.machine import DeviceLike, Machine
+from trainlab.simulated_gpu.stand_ins.classes import Stream
+from trainlab.simulated_gpu.stand_ins.patch import Patch, where_defined
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """Like a T4, which is too old for the fused kernels that libraries would go and fetch."""
+
+    name: str = "Simulated GPU"
+    major: int = 7
+    minor: int = 5
+    total_memory: int = 16 * 2**30
+    multi_processor_count: int = 40
+
+
+_GPU = DeviceProperties()
+
+
+def patches(machine: Machine) -> list[Patch]:
+    shared = _devices(machine) | _memory(machine) | _random_state(machine) | _streams()
+    cuda = {
+        "is_initialized": lambda: True,
+        "init": _nothing,
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "get_device_name": lambda device=None: _GPU.name,
+        "get_device_capability": lambda device=None: (_GPU.major, _GPU.minor),
+        "get_device_properties": lambda device=None: _GPU,
+    }
+    accelerator = {"current_accelerator": lambda check_available=False: torch.device("cuda")}
+    cuda_modules = [torch.cuda, torch.cuda.memory, torch.cuda.random]
+    accelerator_modules = [torch.accelerator] + [
+        module for name in ("memory", "random") if (module := vars(torch.accelerator).get(name))
+    ]
+    return [
+        *where_defined(cuda_modules, shared | cuda),
+        *where_defined(accelerator_modules, shared | accelerator),
+        *where_defined([torch, torch.random], {"set_rng_state": shared["set_rng_state"]}),
+        Patch(torch.backends.cudnn, "is_acceptable", lambda tensor: False),
+    ]
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _devices(machine: Machine) -> dict[str, Any]:
+    def set_device(device: DeviceLike) -> None:
+        if isinstance(device, int) and device < 0:
+            return
+        gpu = machine.resolve(device)
+        if gpu.type != "cuda":
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        machine.current.index = gpu.index
+
+    @contextlib.contextmanager
+    def using(device: DeviceLike) -> Iterator[None]:
+        before = machine.current.index
+        set_device(device)
+        try:
+            yield
+        finally:
+            machine.current.index = before
+
+    return {
+        "is_available": lambda: True,
+        "device_count": lambda: machine.count,
+        **dict.fromkeys(
+            ("current_device", "current_device_index", "current_device_idx"),
+            lambda: machine.current.index,
+        ),
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
+        **dict.fromkeys(("device", "device_index"), using),
+        "device_of": lambda tensor: using(tensor.get_device()),
+    }
+
+
+def _memory(machine: Machine) -> dict[str, Any]:
+    def used(device: DeviceLike = None) -> int:
+        return machine.bytes_on(machine.resolve(device))
+
+    def free_and_total(device: DeviceLike = None) -> tuple[int, int]:
+        return max(_GPU.total_memory - used(device), 0), _GPU.total_memory
+
+    counters = ("memory_allocated", "memory_reserved")
+    return {
+        **dict.fromkeys((*counters, *(f"max_{name}" for name in counters)), used),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
+        "memory_stats": lambda device=None: {},
+        "memory_summary": lambda device=None, abbreviated=False: f"{used(device):,} bytes in use",
+        **dict.fromkeys(
+            (
+                "empty_cache",
+                "ipc_collect",
+                "reset_peak_memory_stats",
+                "reset_max_memory_allocated",
+                "reset_accumulated_memory_stats",
+                "set_per_process_memory_fraction",
+            ),
+            _nothing,
+        ),
+    }
+
+
+def _random_state(machine: Machine) -> dict[str, Any]:
+    """Every device draws from the CPU's generator, so a seeded run equals the same on the CPU."""
+    generator = torch.default_generator
+
+    def set_state(new_state: Tensor, device: DeviceLike = None) -> None:
+        if machine.device_of(new_state).type == "cuda":
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        # A checkpoint from real CUDA holds the 16 bytes of another kind of generator.
+        if new_state.numel() != 16:
+            generator.set_state(new_state)
+
+    def set_states(new_states: list[Tensor]) -> None:
+        for state in new_states:
+            set_state(state)
+
+    def seed(seed: int) -> None:
+        generator.manual_seed(int(seed))
+
+    return {
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "get_rng_state_all": lambda: [generator.get_state() for _ in range(machine.count)],
+        "set_rng_state": set_state,
+        "set_rng_state_all": set_states,
+        "manual_seed": seed,
+        "manual_seed_all": seed,
+        "initial_seed": generator.initial_seed,
+        "seed": _nothing,
+        "seed_all": _nothing,
+    }
+
+
+def _streams() -> dict[str, Any]:
+    stream = Stream()
+    return {
+        "synchronize": _nothing,
+        "current_stream": lambda device=None: stream,
+        "default_stream": lambda device=None: stream,
+        "set_stream": _nothing,
+        "stream": lambda stream: contextlib.nullcontext(),
+        "is_current_stream_capturing": lambda: False,
+    }

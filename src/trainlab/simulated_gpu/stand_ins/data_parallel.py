@@ -1,0 +1,54 @@
+"""`nn.DataParallel`, with its native transfers written as `Tensor.to`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import _functions, comm
+
+from trainlab.simulated_gpu.stand_ins.patch import Patch
+
+
+def patches() -> list[Patch]:
+    return [
+        Patch(_functions.Scatter, "apply", staticmethod(_scatter)),
+        Patch(_functions.Gather, "apply", staticmethod(_gather)),
+        Patch(_functions.Broadcast, "apply", staticmethod(_broadcast)),
+        Patch(comm, "broadcast_coalesced", _broadcast_detached),
+        Patch(nn.DataParallel, "parallel_apply", _apply_in_turn),
+    ]
+
+
+def _scatter(gpus: Sequence[int], sizes: None, dim: int, tensor: Tensor) -> tuple[Tensor, ...]:
+    chunks = tensor.chunk(len(gpus), dim)
+    return tuple(chunk.to(gpu) for chunk, gpu in zip(chunks, gpus, strict=False))
+
+
+def _gather(device: int | str, dim: int, *tensors: Tensor) -> Tensor:
+    return torch.cat([torch.atleast_1d(tensor).to(device) for tensor in tensors], dim)
+
+
+def _broadcast(gpus: Sequence[int], *tensors: Tensor) -> tuple[Tensor, ...]:
+    # A view, because a replica on the first GPU must not hold the `Parameter` itself.
+    return tuple(tensor.view_as(tensor).to(gpu) for gpu in gpus for tensor in tensors)
+
+
+def _broadcast_detached(tensors: Sequence[Tensor], gpus: Sequence[int]) -> list[list[Tensor]]:
+    return [[tensor.detach().to(gpu) for tensor in tensors] for gpu in gpus]
+
+
+def _apply_in_turn(
+    wrapper: "nn.DataParallel[Any]",
+    replicas: Sequence[nn.Module],
+    inputs: Sequence[Any],
+    kwargs: Sequence[dict[str, Any]],
+) -> list[Any]:
+    """Threads would race for the one random generator that all simulated GPUs share."""
+    outputs = []
+    for replica, args, named, gpu in zip(
+        replicas, inputs, kwargs, wrapper.device_ids, strict=False
+    ):
+        with torch.cuda.device(gpu):
+            outputs.append(replica(*args, **named))
+    return outputs

@@ -1,0 +1,72 @@
+"""The places where torch leaves Python and would lose sight of the simulated devices."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainlab.simulated_gpu.machine import CPU, Machine, storage_of, tensors_in
+from trainlab.simulated_gpu.mode import DeviceMode
+from trainlab.simulated_gpu.stand_ins.patch import Patch
+
+_Lists = list[list[Tensor | None]]
+_Groups = dict[tuple[torch.device, torch.dtype], tuple[_Lists, list[int]]]
+
+
+def patches(mode: DeviceMode) -> list[Patch]:
+    run_backward = vars(torch.autograd)["_engine_run_backward"]
+    group = functools.partial(_group, mode.machine, torch._C._group_tensors_by_device_and_dtype)
+    return [
+        # A mode is off while it handles `backward()`, but hooks and the forward passes that
+        # gradient checkpointing repeats must see the devices that they saw before.
+        Patch(torch.autograd, "_engine_run_backward", mode.attached()(run_backward)),
+        Patch(torch._C, "_group_tensors_by_device_and_dtype", group),
+        *(
+            Patch(script, "__call__", _placing_results(mode.machine, script.__call__))
+            for script in (torch._C.ScriptFunction, torch._C.ScriptMethod)
+        ),
+    ]
+
+
+def _group(
+    machine: Machine, group: Callable[..., _Groups], lists: _Lists, with_indices: bool = False
+) -> _Groups:
+    """Split the groups that foreach optimizers and gradient clipping work on by device."""
+    if not lists or not lists[0]:
+        return group(lists, with_indices)
+    positions = defaultdict(list)
+    for position, leader in enumerate(lists[0]):
+        device = CPU if leader is None else machine.device_of(leader)
+        row = tensors_in(each[position] for each in lists if each)
+        if any(machine.device_of(tensor) not in (device, CPU) for tensor in row):
+            raise RuntimeError(
+                "Tensors of the same index must be on the same device and the same dtype except "
+                "`step` tensors that can be CPU and float32/64 notwithstanding"
+            )
+        positions[device].append(position)
+    groups = {}
+    for device, chosen in positions.items():
+        on_device = [[each[position] for position in chosen] if each else [] for each in lists]
+        for (_, dtype), (grouped, indices) in group(on_device, with_indices).items():
+            groups[device, dtype] = grouped, [chosen[index] for index in indices]
+    return groups
+
+
+def _placing_results(machine: Machine, call: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchScript runs unseen, so its results are taken to lie beside its GPU inputs."""
+
+    def run(script: object, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            result = call(script, *args, **kwargs)
+        inputs = tensors_in((*args, *kwargs.values()))
+        given = {storage_of(tensor) for tensor in inputs}
+        gpus = [device for device in map(machine.device_of, inputs) if device.type == "cuda"]
+        for tensor in tensors_in([result]):
+            if gpus and storage_of(tensor) not in given:
+                machine.place(tensor, gpus[0])
+        return result
+
+    return run

@@ -1,0 +1,18 @@
+"""A GPU serves every thread and a mode only one, so the mode is carried to the others."""
+
+import sys
+import threading
+
+from trainlab.simulated_gpu.mode import DeviceMode
+from trainlab.simulated_gpu.stand_ins.patch import Patch
+
+
+def patches(mode: DeviceMode) -> list[Patch]:
+    # Not `Thread.run`, which subclasses override.
+    entries: list[tuple[type, str]] = [(threading.Thread, "_bootstrap_inner")]
+    if "ipykernel" in sys.modules or "ipywidgets" in sys.modules:
+        from ipywidgets import Widget
+
+        # ipykernel 7 may deliver clicks and changes on a thread older than the simulation.
+        entries += [(Widget, "_handle_custom_msg"), (Widget, "set_state")]
+    return [Patch(owner, name, mode.attached()(getattr(owner, name))) for owner, name in entries]
