@@ -58,14 +58,16 @@ class DeviceMode(TorchFunctionMode):
         return _compute(call)
 
     def attach(self) -> bool:
-        """Apply to the calling thread. Returns false if it did already.
+        """Apply to the calling thread. Returns whether that changed anything.
 
         The mode stands in for the hardware, so it goes below every mode that observes or
         alters calls. Only the default device's is lower: torch insists on that.
         """
         with _mode_stack() as modes:
-            if self in modes:
+            if self in modes or not self.machine.running:
                 return False
+            # A simulation that another thread stopped has left its mode here.
+            modes[:] = [mode for mode in modes if not isinstance(mode, DeviceMode)]
             modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), self)
             return True
 

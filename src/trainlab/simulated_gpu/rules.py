@@ -6,7 +6,7 @@ A rule returns the device of the result, or raises CUDA's own message.
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
 import torch
@@ -67,7 +67,7 @@ def _first_decides(operands: Sequence[Operand]) -> torch.device:
 
 def _embedding(operands: Sequence[Operand]) -> torch.device:
     table, ids = operands
-    return _strict([table, Operand("index", ids.device)], wrapper="_index_select")
+    return _strict([table, replace(ids, name="index")], wrapper="_index_select")
 
 
 def _index(operands: Sequence[Operand]) -> torch.device:
@@ -114,6 +114,7 @@ def _convolution(operands: Sequence[Operand]) -> torch.device:
 _OWN_RULES: dict[str, Rule] = {
     "copy": _first_decides,
     "fill": _first_decides,
+    "stack": functools.partial(_strict, wrapper="_cat"),
     "embedding": _embedding,
     "index": _index,
     "index_put": _index_put,

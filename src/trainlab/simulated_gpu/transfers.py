@@ -109,12 +109,9 @@ def _type(call: Call) -> Tensor | str:
 
 
 def _new_tensor(call: Call) -> Tensor:
-    return create(replace(call, kwargs=call.kwargs | {"device": _given_or_own_device(call)}))
-
-
-def _given_or_own_device(call: Call) -> Any:
-    given = call.kwargs.get("device")
-    return call.device if given is None else given
+    if call.kwargs.get("device") is None:
+        call = replace(call, kwargs=call.kwargs | {"device": call.device})
+    return create(call)
 
 
 def _numpy(call: Call) -> Any:

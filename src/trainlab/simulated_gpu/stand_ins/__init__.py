@@ -34,6 +34,7 @@ def installed(mode: DeviceMode) -> Iterator[None]:
         # The compiler would generate kernels for a GPU that is not there.
         torch.compiler.set_stance("force_eager"),
         hugging_face.hardware_forgotten(),
+        hugging_face.hub_kernels_off(),
         _default_device_kept(),
         applied(patches),
     ):

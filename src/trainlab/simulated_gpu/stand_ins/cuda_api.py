@@ -1,7 +1,6 @@
 """The functions of `torch.cuda` and `torch.accelerator`."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,14 +62,10 @@ def _devices(machine: Machine) -> dict[str, Any]:
             raise ValueError(f"Expected a cuda device, but got: {device}")
         machine.current.index = gpu.index
 
-    @contextlib.contextmanager
-    def using(device: DeviceLike) -> Iterator[None]:
+    def exchange(index: int) -> int:
         before = machine.current.index
-        set_device(device)
-        try:
-            yield
-        finally:
-            machine.current.index = before
+        set_device(index)
+        return before
 
     return {
         "is_available": lambda: True,
@@ -80,8 +75,9 @@ def _devices(machine: Machine) -> dict[str, Any]:
             lambda: machine.current.index,
         ),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
-        **dict.fromkeys(("device", "device_index"), using),
-        "device_of": lambda tensor: using(tensor.get_device()),
+        # `with torch.cuda.device(...)` is built on these two.
+        **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), exchange),
+        "device_index": lambda index: torch.cuda.device(index),
     }
 
 

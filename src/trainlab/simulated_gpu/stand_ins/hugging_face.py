@@ -1,6 +1,7 @@
-"""What accelerate and transformers remember about the hardware."""
+"""What accelerate and transformers remember about the hardware, and would do with it."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from transformers.utils import import_utils
 from trainlab.simulated_gpu.stand_ins.patch import Patch
 
 _ABOUT_HARDWARE = re.compile("cuda|gpu|accelerator|device|flash|tf32|bf16|fp16")
+_KERNELS_SWITCH = "USE_HUB_KERNELS"
 
 
 def patches() -> list[Patch]:
@@ -36,6 +38,20 @@ def hardware_forgotten() -> Iterator[None]:
         yield
     finally:
         _clear_caches()
+
+
+@contextlib.contextmanager
+def hub_kernels_off() -> Iterator[None]:
+    """On a GPU, `from_pretrained` would download compiled CUDA kernels."""
+    before = os.environ.get(_KERNELS_SWITCH)
+    os.environ[_KERNELS_SWITCH] = "NO"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_KERNELS_SWITCH, None)
+        else:
+            os.environ[_KERNELS_SWITCH] = before
 
 
 def _clear_caches() -> None:

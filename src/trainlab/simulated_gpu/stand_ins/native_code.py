@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 
 from trainlab.simulated_gpu.machine import CPU, Machine, storage_of, tensors_in
 from trainlab.simulated_gpu.mode import DeviceMode
@@ -19,16 +20,31 @@ _Groups = dict[tuple[torch.device, torch.dtype], tuple[_Lists, list[int]]]
 def patches(mode: DeviceMode) -> list[Patch]:
     run_backward = vars(torch.autograd)["_engine_run_backward"]
     group = functools.partial(_group, mode.machine, torch._C._group_tensors_by_device_and_dtype)
+    checks = {
+        name: _on_real_devices(describe)
+        for name, describe in checkpoint._allowed_determinism_checks_to_fns.items()
+    }
     return [
         # A mode is off while it handles `backward()`, but hooks and the forward passes that
         # gradient checkpointing repeats must see the devices that they saw before.
         Patch(torch.autograd, "_engine_run_backward", mode.attached()(run_backward)),
+        Patch(checkpoint, "_allowed_determinism_checks_to_fns", checks),
         Patch(torch._C, "_group_tensors_by_device_and_dtype", group),
         *(
             Patch(script, "__call__", _placing_results(mode.machine, script.__call__))
             for script in (torch._C.ScriptFunction, torch._C.ScriptMethod)
         ),
     ]
+
+
+def _on_real_devices(describe: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Checkpointing compares a tensor seen inside an operator with its repeat seen outside."""
+
+    def run(tensor: Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            return describe(tensor)
+
+    return run
 
 
 def _group(
