@@ -1,0 +1,153 @@
+"""The chart of a run: its curves, its checkpoints and its best."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from trainlab.facts.checkpoints import Curve, Run
+from trainlab.views import chart
+from trainlab.views.templating import visible
+
+_BUCKETS = 400  # about one to a pixel
+_MOST_MARKS = 80
+_DASHES = ("--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)))
+# Shape and filling tell them apart, so that colour need not.
+_MARKS = {
+    "on disk": ("on disk", "o", 6, chart.BLUE, chart.BLUE),
+    "deleted": ("saved, since deleted", "o", 5, chart.BLUE, chart.PAPER),
+    "never saved": ("never saved", "|", 8, chart.BLUE, chart.BLUE),
+    "incomplete": ("incomplete", "X", 7, chart.BAD, chart.BAD),
+}
+
+
+def curves(run: Run) -> dict[str, Curve]:
+    """What can be charted, by name. The first is the one to show first."""
+    found = {**run.metrics, **({run.train_loss.name: run.train_loss} if run.train_loss else {})}
+    favourites = (run.best.metric if run.best else None, "eval_loss")
+    first = {name: found[name] for name in favourites if name in found and name is not None}
+    return {name: curve for name, curve in (first | found).items() if curve.steps.size}
+
+
+def curve_chart(
+    run: Run,
+    metric: str | None = None,
+    *,
+    scores: Sequence[float] = (),
+    others: Mapping[str, Run] | None = None,
+) -> Markup:
+    """`scores` are repeated evaluations of one set of weights; `others` are runs to overlay."""
+    available = curves(run)
+    if not available:
+        return Markup()
+    curve = available.get(metric or "") or next(iter(available.values()))
+
+    def draw(figure: Figure) -> None:
+        axes = figure.add_axes((0.085, 0.15, 0.9, 0.68))
+        if run.train_loss and curve is not run.train_loss and curve.name.endswith("loss"):
+            _line(axes, run.train_loss, "train loss", color=chart.MUTED, linewidth=0.8)
+        name = "train loss" if curve is run.train_loss else curve.name
+        _line(axes, curve, name, color=chart.BLUE, linewidth=1.6)
+        _draw_noise(axes, curve, scores)
+        styles = itertools.cycle(zip(chart.OTHERS, _DASHES, strict=True))
+        for (label, other), (colour, dashes) in zip((others or {}).items(), styles, strict=False):
+            if theirs := curves(other).get(curve.name):
+                _line(axes, theirs, label, color=colour, linestyle=dashes, linewidth=1.4)
+        _draw_checkpoints(axes, run, curve)
+        _draw_gaps(axes, curve)
+        axes.margins(x=0.03, y=0.12)
+        _draw_best(axes, run, curve)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.set_xlabel("step", labelpad=2)
+        axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=4, borderaxespad=0.1)
+
+    return chart.svg(draw, height=2.7, label=f"{curve.name} by step, with the checkpoints")
+
+
+def thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """The finite points, or of many only the ends and each stretch's extremes: spikes survive."""
+    finite = np.isfinite(curve.values)
+    steps, values = curve.steps[finite], curve.values[finite]
+    if values.size <= 2 * _BUCKETS:
+        return steps, values
+    width = -(-values.size // _BUCKETS)
+    stretches = np.pad(values, (0, -values.size % width), mode="edge").reshape(-1, width)
+    starts = np.arange(len(stretches)) * width
+    extremes = [starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1)]
+    kept = np.unique(np.concatenate([*extremes, [0, values.size - 1]]))
+    return steps[kept], values[kept]
+
+
+def _line(axes: Axes, curve: Curve, label: str, **style: object) -> None:
+    steps, values = thinned(curve)
+    # matplotlib leaves a label that starts with an underscore out of the legend.
+    label = visible(label)[-28:].replace("_", " _", label.startswith("_"))
+    (line,) = axes.plot(steps, values, label=label, marker="." if steps.size == 1 else "")
+    line.set(**style)
+
+
+def _draw_noise(axes: Axes, curve: Curve, scores: Sequence[float]) -> None:
+    reach = (max(scores) - min(scores)) / 2 if scores else 0
+    if reach > 0:
+        steps, values = thinned(curve)
+        band = axes.fill_between(steps, values - reach, values + reach, color=chart.BLUE)
+        band.set(alpha=0.18, linewidth=0, label="noise of one evaluation")
+
+
+def _draw_checkpoints(axes: Axes, run: Run, curve: Curve) -> None:
+    for status, (label, marker, size, edge, face) in _MARKS.items():
+        steps = [each.step for each in run.checkpoints if each.status == status]
+        steps = steps[:: -(1 + len(steps) // _MOST_MARKS)]
+        if steps and (heights := _heights(curve, steps)):
+            axes.plot(steps, heights, marker, ms=size, mec=edge, mfc=face, label=label)
+
+
+def _draw_gaps(axes: Axes, curve: Curve) -> None:
+    gaps = curve.steps[~np.isfinite(curve.values)]
+    if gaps.size:
+        axes.axvline(gaps[0], color=chart.BAD, linestyle=":", label=f"not finite at {gaps[0]:,}")
+
+
+def _draw_best(axes: Axes, run: Run, curve: Curve) -> None:
+    best = run.best.step if run.best else None
+    held = run.in_memory.step if run.in_memory else None
+    if best is not None:
+        own = run.best is None or run.best.metric in (None, curve.name)
+        text = "best" if own else "the run's best"
+        text += ", and the weights in memory" if held == best else ""
+        _point_at(axes, curve, best, text, marker="*", colour=chart.GOOD, lift=22)
+    if held is not None and held != best:
+        _point_at(axes, curve, held, "weights in memory", marker="D", colour=chart.INK, lift=38)
+
+
+def _point_at(
+    axes: Axes, curve: Curve, step: int, text: str, *, marker: str, colour: str, lift: int
+) -> None:
+    for height in _heights(curve, [step]):
+        axes.plot(step, height, marker, ms=13 if marker == "*" else 6, color=colour, zorder=5)
+        (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+        leftward, downward = step > (left + right) / 2, height > (bottom + top) / 2
+        axes.annotate(
+            text,
+            (step, height),
+            (-8 if leftward else 8, -lift if downward else lift),
+            textcoords="offset points",
+            ha="right" if leftward else "left",
+            va="center",
+            color=colour,
+            bbox={"facecolor": chart.PAPER, "alpha": 0.8, "linewidth": 0, "pad": 1},
+            arrowprops={"arrowstyle": "-", "color": colour, "relpos": (int(leftward), 0.5)},
+        )
+
+
+def _heights(curve: Curve, steps: Sequence[int]) -> list[float]:
+    """Where the curve passes each step; empty if it has no finite point."""
+    finite = np.isfinite(curve.values)
+    logged, first = np.unique(curve.steps[finite], return_index=True)
+    return np.interp(steps, logged, curve.values[finite][first]).tolist() if logged.size else []

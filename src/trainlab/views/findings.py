@@ -1,0 +1,48 @@
+"""The Findings view: each cause with its evidence and code, what passed, what was not checked."""
+
+from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
+
+from trainlab.facts import Facts
+from trainlab.finding import Finding
+from trainlab.skipping import Skipped
+from trainlab.views.templating import fill
+from trainlab.wording import counted, listed
+
+
+def cards(findings: Iterable[Finding]) -> Markup:
+    return Markup().join(fill("finding", finding=each, framed=True) for each in findings)
+
+
+def card_text(finding: Finding) -> Markup:
+    """A card without its frame, for a widget that frames it together with its buttons."""
+    return fill("finding", finding=finding, framed=False)
+
+
+def coverage(
+    findings: Sequence[Finding], passed: Sequence[str], skipped: Sequence[Skipped]
+) -> Markup:
+    quiet = all(finding.severity == "note" for finding in findings)
+    return fill("coverage", quiet=quiet, passed=passed, skipped=skipped)
+
+
+def heading(facts: Facts, seconds: float) -> Markup:
+    """One line on what was checked."""
+    details = [
+        counted(data.rows, f"{data.name} row") if data.rows is not None else f"{data.name} stream"
+        for data in facts.data[:3]
+    ]
+    if facts.devices and facts.devices.of_model:
+        details.append(listed(facts.devices.of_model, 3))
+    if facts.run and facts.run.step:
+        details.append(f"step {facts.run.step:,}")
+    details.append(f"checked in {seconds:.1f} s")
+    simulated = facts.devices is not None and facts.devices.simulated
+    return fill("heading", title=_title(facts), details=details, simulated=simulated)
+
+
+def _title(facts: Facts) -> str:
+    if facts.model:
+        return facts.model.kind
+    return facts.run.folder.name if facts.run and facts.run.folder else "trainlab"

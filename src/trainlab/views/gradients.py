@@ -1,0 +1,92 @@
+"""The Gradients view: what is trainable, what got a gradient, and what the optimizer holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from trainlab.facts import Facts
+from trainlab.facts.trace import Trace, Weight
+from trainlab.views.templating import fill, hint
+from trainlab.views.tree import Leaf, fold
+
+_DECADES = 6  # that a bar spans, below the whole model's norm
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Some weights taken together. Counts are of numbers, not of tensors."""
+
+    count: int
+    trainable: int
+    norm: float | None
+    optimized: int | None  # of the trainable ones; None when no optimizer is known
+    used: bool
+    registered: bool
+
+    @classmethod
+    def of(cls, weights: Sequence[Weight]) -> "Totals":
+        norms = [weight.gradient for weight in weights if weight.gradient is not None]
+        known = any(weight.optimized is not None for weight in weights)
+        trainable = [weight for weight in weights if weight.trainable]
+        return cls(
+            count=sum(weight.count for weight in weights),
+            trainable=sum(weight.count for weight in trainable),
+            norm=math.hypot(*norms) if norms else None,
+            optimized=sum(each.count for each in trainable if each.optimized) if known else None,
+            used=any(weight.used for weight in trainable),
+            registered=all(weight.registered for weight in weights),
+        )
+
+    @property
+    def finite(self) -> bool:
+        return self.norm is None or math.isfinite(self.norm)
+
+    def share_of(self, whole: "Totals") -> float:
+        """This norm's place on a logarithmic scale that ends at the whole's."""
+        if not (self.norm and whole.norm and whole.finite):
+            return 0.0
+        return max(0.02, 1 + math.log10(self.norm / whole.norm) / _DECADES)
+
+
+def traced(facts: Facts) -> Trace | None:
+    """The training batch whose backward pass is shown."""
+    traces = [run.trace for run in facts.training_runs if run.trace.weights]
+    return next((trace for trace in traces if trace.sound), traces[0] if traces else None)
+
+
+def picture(facts: Facts, *, faults_only: bool = False, containing: str = "") -> Markup:
+    trace = traced(facts)
+    if trace is None:
+        return hint(_lacking(facts))
+    leaves = [
+        Leaf(
+            (facts.names.model, *weight.name.split(".")),
+            weight,
+            _at_fault(weight),
+            (weight.trainable, weight.gradient is None, weight.optimized),
+        )
+        for weight in trace.weights
+        if containing in weight.name and (_at_fault(weight) or not faults_only)
+    ]
+    return fill(
+        "gradients",
+        trace=trace,
+        whole=Totals.of(trace.weights),
+        stale=facts.stale_parameters,
+        roots=fold(leaves, lambda _: True),
+        totals_of=Totals.of,
+    )
+
+
+def _at_fault(weight: Weight) -> bool:
+    if weight.gradient is None:
+        return weight.trainable and weight.used
+    return weight.optimized is False or not weight.registered or not math.isfinite(weight.gradient)
+
+
+def _lacking(facts: Facts) -> str:
+    if any(not run.trace.sound for run in facts.training_runs):
+        return "The forward pass fails, so there are no gradients yet. Mend its finding first."
+    return "Pass trainer=, or model=, data= and step= (a function from a batch to its loss)."

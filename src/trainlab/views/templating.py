@@ -1,0 +1,76 @@
+"""Fill the autoescaped templates: the only way that the user's text gets into markup."""
+
+import functools
+import math
+import re
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from trainlab import wording
+
+# Quoted text, or a name with a dot or an underscore in it.
+_CODE = re.compile(r"((?<!\w)'[^']{1,80}'(?!\w)|\b[A-Za-z_]\w+(?:[._]\w+)+(?:\(\))?)")
+
+
+def fill(template: str, /, **values: object) -> Markup:
+    return Markup(_environment().get_template(f"{template}.html").render(values))
+
+
+def hint(text: str) -> Markup:
+    """What a view says in place of a picture that it cannot draw."""
+    return Markup('<p class="tl-hint">{}</p>').format(prose(text))
+
+
+def prose(sentence: str) -> Markup:
+    """A sentence with the names in it set as code."""
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part
+        for index, part in enumerate(_CODE.split(sentence))
+    )
+
+
+def number(value: float) -> str:
+    """A metric or a norm, to four significant digits."""
+    if math.isnan(value):
+        return "NaN"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def visible(token: str) -> str:
+    """A token's text, short, with its line breaks and control characters spelled out."""
+    text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in token[:61])
+    if len(token) > 60:
+        return text[:59] + "…"
+    return text if text.strip() else "␣" * len(text) or "∅"
+
+
+@functools.cache
+def stylesheet(name: str) -> Markup:
+    css = (resources.files(__package__) / "templates" / f"{name}.css").read_text("utf-8")
+    bare = re.sub(r"/\*.*?\*/", "", css, flags=re.DOTALL)
+    return Markup(f"<style>{' '.join(bare.split())}</style>")
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainlab.views"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        clipped=wording.clipped,
+        commas="{:,}".format,
+        counted=wording.counted,
+        listed=wording.listed,
+        number=number,
+        prose=prose,
+        size=wording.size,
+        visible=visible,
+    )
+    return environment
