@@ -1,6 +1,6 @@
 """What a run's history, folder and arguments say."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -21,9 +21,16 @@ class Curve:
     greater_is_better: bool | None = None  # what its name suggests, if anything
 
     def at(self, step: int) -> float | None:
-        """The first value logged at a step. Later ones come from `evaluate()` after the run."""
         found = np.flatnonzero(self.steps == step)
         return float(self.values[found[0]]) if found.size else None
+
+    def best_step(self, greater_is_better: bool, among: Iterable[int] | None = None) -> int | None:
+        """The first step with the best finite value. Like the Trainer, it passes over step 0."""
+        allowed = np.isfinite(self.values) & (self.steps > 0)
+        if among is not None:
+            allowed &= np.isin(self.steps, list(among))
+        scores = self.values[allowed] * (1 if greater_is_better else -1)
+        return int(self.steps[allowed][scores.argmax()]) if scores.size else None
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Checkpoint:
     damaged: tuple[str, ...] = ()  # files that are cut short or unreadable
     loadable: bool = False  # its weights are whole
     resumable: bool = False  # so are its optimizer and its trainer state
+    foreign: bool = False  # an earlier run left it in the same folder
 
     @property
     def name(self) -> str:
@@ -74,7 +82,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Arguments:
-    """A Trainer's arguments for checkpoints. Intervals under 1 are shares of the run."""
+    """A Trainer's arguments for checkpoints. An interval under 1 is a share of the run."""
 
     output_dir: str = ""
     eval_strategy: str = "no"
@@ -89,14 +97,37 @@ class Arguments:
     resume_from_checkpoint: str | None = None
     total_steps: int | None = None  # planned
     eval_sets: tuple[str, ...] = ()  # the keys, if `eval_dataset` is a dict
-    patience: int | None = None  # of early stopping
     stops_early: bool = False
+    amends_metrics: bool = False  # a callback or a subclass may add to an evaluation's result
+    seeded_collator: bool = False  # it draws from a generator of its own
+    resumed_at: int | None = None  # the step where the last `train()` began, if that is known
 
     @property
     def metric(self) -> str | None:
         """The key that the Trainer looks for in an evaluation's result."""
         name = self.metric_for_best_model
         return name if name is None or name.startswith("eval_") else f"eval_{name}"
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What a checkpoint of the model in hand would hold."""
+
+    form: Literal["pretrained", "adapter", "state dict"] = "state dict"
+    renamed: Mapping[str, str] = field(default_factory=dict)  # names in the model, and in a file
+    unsaved: tuple[str, ...] = ()  # trainable parameters that an adapter leaves out
+    modules: tuple[str, ...] = ()  # that own those, as `modules_to_save` would name them
+    wrappable: bool = False  # they can join `modules_to_save` with no other effect
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """A checkpoint that cannot be loaded as it is."""
+
+    path: Path
+    against: Literal["model", "config"]
+    shapes: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)  # saved, and wanted
+    prefix: str = ""  # that a wrapper put before every key
 
 
 @dataclass(frozen=True)
@@ -115,7 +146,17 @@ class Run:
     compared: bool = False  # a model was held against the checkpoints
     arguments: Arguments | None = None  # None without a Trainer
     live: bool = False  # the history is that of the Trainer in hand
-    finished: bool = False  # `train()` returned
+    asked: bool = False  # the folder was given, and not just found at `output_dir`
+    running: bool = False  # the Trainer in hand is inside `train()`
+    finished: bool = False  # `train()` returned or, from a folder, reached its last step
+    saving: Saving | None = None  # None without a model
+    misfit: Misfit | None = None
+    resume_path: Literal["checkpoint", "run folder", "nothing"] | None = None  # what it leads to
+
+    @property
+    def current(self) -> bool:
+        """Whether the history is the user's concern, and no leftover in `output_dir`."""
+        return self.live or self.asked
 
     @property
     def in_memory(self) -> Match | None:
