@@ -43,6 +43,7 @@ RULES = {
     "x_gpu.to('meta').is_meta": True,
     "x_gpu.T[0].detach().data": GPU,
     "x_gpu.to_sparse()": GPU,
+    "torch.sparse_coo_tensor(ids_gpu[None], x_gpu[0], check_invariants=True)": GPU,
     "x.to('cuda:99')": Refused("invalid device ordinal"),
     "torch.zeros(2, device=0)": GPU,
     "torch.zeros_like(x_gpu)": GPU,
@@ -105,6 +106,8 @@ RULES = {
     "x_gpu.gather(0, ids[None])": MIXED,
     "x.scatter_(0, ids_gpu[None], 1.0)": MIXED,
     "x_gpu.index_select(0, ids)": MIXED,
+    "x_gpu.repeat_interleave(ids, dim=0)": MIXED,
+    "torch.bucketize(x_gpu, x[0])": MIXED,
     "x_gpu.masked_fill(mask, 0)": Refused("expected self and mask to be on the same device"),
     "x_gpu.masked_fill(mask_gpu, one)": GPU,
     # Crossing on purpose
@@ -112,6 +115,7 @@ RULES = {
     "x.copy_(x_gpu)": CPU,
     "x.fill_(one_gpu)": CPU,
     "x.expand_as(x_gpu)": CPU,
+    "x.repeat(ids_gpu.max(), 1)": CPU,
     "x[0] = x_gpu[0]; x": CPU,
     "x_gpu[:2] = x[:2]; x_gpu": GPU,
     # Indexing
@@ -152,6 +156,7 @@ RULES = {
     "y.device, lengths.device": (GPU, CPU),
     "torch.vmap(lambda row: row + x_gpu[0])(x_gpu)": GPU,
     "torch.vmap(lambda row: row + x[0])(x_gpu)": MIXED,
+    "torch.histc(ids_gpu, bins=3).tolist()": [1, 1, 1],
     # Random numbers
     "torch.rand(2, device='cuda', generator=torch.Generator('cuda').manual_seed(0))": GPU,
     "torch.rand(2, device='cuda', generator=torch.Generator())": Refused("Expected a 'cuda' dev"),
@@ -218,6 +223,12 @@ def stepped(tensor, **options):
     return optimizer.state[tensor]
 
 
+IN_SCOPE = {"np": np} | {
+    each.__name__.rpartition(".")[2]: each
+    for each in (torch, nn, functional, rnn, copy, pickle, saved, stepped)
+}
+
+
 def run(program):
     tensors = {
         "x": torch.ones(3, 3),
@@ -225,12 +236,7 @@ def run(program):
         "ids": torch.arange(3),
         "mask": torch.eye(3, dtype=torch.bool),
     }
-    names = {
-        **tensors,
-        **{f"{name}_gpu": tensor.cuda() for name, tensor in tensors.items()},
-        **{"torch": torch, "nn": nn, "functional": functional, "rnn": rnn, "np": np},
-        **{"copy": copy, "pickle": pickle, "saved": saved, "stepped": stepped},
-    }
+    names = IN_SCOPE | tensors | {f"{name}_gpu": each.cuda() for name, each in tensors.items()}
     *statements, expression = ast.parse(program).body
     exec(compile(ast.Module(statements, type_ignores=[]), "<rule>", "exec"), names)
     return eval(compile(ast.Expression(expression.value), "<rule>", "eval"), names)

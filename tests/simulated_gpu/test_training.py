@@ -8,7 +8,17 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+    set_seed,
+)
 
 from trainlab import simulate_gpu
 
@@ -101,6 +111,30 @@ def test_generate_gives_the_tokens_of_the_cpu(options):
         tokens = language_model().eval().cuda().generate(IDS.cuda(), max_new_tokens=3, **options)
         assert tokens.device == GPU
         assert tokens.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto_class", "sizes"),
+    [
+        ("mixtral", AutoModelForCausalLM, {"num_key_value_heads": 2, "intermediate_size": 8}),
+        ("deberta-v2", AutoModelForMaskedLM, {"relative_attention": True, "position_buckets": 4}),
+        ("t5", AutoModelForSeq2SeqLM, {"d_kv": 4, "d_ff": 8, "decoder_start_token_id": 0}),
+    ],
+)
+def test_other_architectures_give_the_loss_of_the_cpu(kind, auto_class, sizes):
+    def loss_on(device):
+        set_seed(0)
+        config = AutoConfig.for_model(
+            kind, vocab_size=30, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, **sizes
+        )
+        ids = IDS.to(device)
+        loss = auto_class.from_config(config).to(device)(ids, labels=ids).loss
+        loss.backward()
+        return loss.item()
+
+    expected = loss_on("cpu")
+    with simulate_gpu():
+        assert loss_on("cuda") == pytest.approx(expected)
 
 
 SPLIT = {

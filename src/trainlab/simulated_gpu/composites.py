@@ -78,6 +78,15 @@ def _ctc_loss(call: Call) -> Tensor:
     return call.run_on(call.device)
 
 
+def _histc(call: Call) -> Tensor:
+    # Only CUDA counts integers, and mixture-of-experts routers rely on it.
+    values = call.subject
+    if call.device.type != "cuda" or values.is_floating_point() or not call.args:
+        return call.run_on(call.device)
+    counts = call.func(values.double(), *call.args[1:], **call.kwargs)
+    return call.machine.place(counts.to(values.dtype), call.device)
+
+
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 HANDLERS: dict[Any, Handler] = {
@@ -86,4 +95,6 @@ HANDLERS: dict[Any, Handler] = {
     torch._pad_packed_sequence: _with_lengths_on_cpu,
     functional.ctc_loss: _ctc_loss,
     torch.ctc_loss: _ctc_loss,
+    torch.histc: _histc,
+    Tensor.histc: _histc,
 }

@@ -80,7 +80,8 @@ class Referee(TorchDispatchMode):
             )
             for argument in schema.arguments
             for tensor in tensors_in([given.get(argument.name)])
-            if storage_of(tensor) in self._placed
+            # torch's own kernels judge `meta` tensors.
+            if not tensor.is_meta and storage_of(tensor) in self._placed
         ]
 
     def _place_new(self, result: object, device: torch.device) -> None:

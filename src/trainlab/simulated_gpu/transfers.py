@@ -11,7 +11,11 @@ from torch.utils._device import DeviceContext, _device_constructors
 from trainlab.simulated_gpu.call import Call, Handler, getter
 from trainlab.simulated_gpu.machine import CPU, storage_of, tensors_in
 
-_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
+# The factories whose result lies beside a tensor that they are given to hold.
+_CONVERTERS = (
+    *(torch.tensor, torch.as_tensor, torch.asarray),
+    *(torch.sparse_coo_tensor, torch.sparse_csr_tensor, torch.sparse_csc_tensor),
+)
 _FACTORIES = frozenset(_device_constructors())
 
 

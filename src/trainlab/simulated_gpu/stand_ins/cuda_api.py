@@ -21,6 +21,13 @@ class DeviceProperties:
     minor: int = 5
     total_memory: int = 16 * 2**30
     multi_processor_count: int = 40
+    max_threads_per_multi_processor: int = 1024
+    is_integrated: bool = False
+    warp_size: int = 32
+    clock_rate: int = 1_590_000
+    memory_clock_rate: int = 5_001_000
+    memory_bus_width: int = 256
+    L2_cache_size: int = 4 * 2**20
 
 
 _GPU = DeviceProperties()
