@@ -56,17 +56,20 @@ def fail_on_a_simulated_gpu():
     with simulate_gpu(count=2):
         assert is_torch_cuda_available()
         assert Accelerator().device.type == "cuda"
+        assert TrainingArguments("unused", fp16=True, report_to=[]).device == GPU
         torch.set_default_device("cuda")
         return torch.ones(2) + torch.ones(2, device="cpu")
 
 
 def test_leaving_by_an_error_leaves_no_trace():
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")
     with pytest.raises(RuntimeError, match="two devices"):
         fail_on_a_simulated_gpu()  # Once first, for what torch imports lazily.
     before = state_of_the_process()
     with pytest.raises(RuntimeError, match="two devices"):
         fail_on_a_simulated_gpu()
     assert state_of_the_process() == before
+    assert os.environ.get("ACCELERATE_MIXED_PRECISION") == precision
     assert not is_simulating()
     assert not _get_current_function_mode_stack()
 

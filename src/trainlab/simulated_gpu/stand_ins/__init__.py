@@ -34,7 +34,7 @@ def installed(mode: DeviceMode) -> Iterator[None]:
         # The compiler would generate kernels for a GPU that is not there.
         torch.compiler.set_stance("force_eager"),
         hugging_face.hardware_forgotten(),
-        hugging_face.hub_kernels_off(),
+        hugging_face.own_environment(),
         _default_device_kept(),
         applied(patches),
     ):
@@ -51,6 +51,9 @@ def _default_device_kept() -> Iterator[None]:
         after = _default_device()
         if after != before and after is not None and after.type == "cuda":
             torch.set_default_device(before)
+            if before is None:
+                # torch 2.6 leaves `None` here, on which `get_default_device` fails.
+                del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 def _default_device() -> torch.device | None:

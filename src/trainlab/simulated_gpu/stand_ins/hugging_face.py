@@ -13,7 +13,12 @@ from transformers.utils import import_utils
 from trainlab.simulated_gpu.stand_ins.patch import Patch
 
 _ABOUT_HARDWARE = re.compile("cuda|gpu|accelerator|device|flash|tf32|bf16|fp16")
-_KERNELS_SWITCH = "USE_HUB_KERNELS"
+_VARIABLES = (
+    # On a GPU, `from_pretrained` would download compiled CUDA kernels.
+    "USE_HUB_KERNELS",
+    # transformers 4 leaves `fp16=True` here, for every later Trainer to inherit.
+    "ACCELERATE_MIXED_PRECISION",
+)
 
 
 def patches() -> list[Patch]:
@@ -41,17 +46,15 @@ def hardware_forgotten() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hub_kernels_off() -> Iterator[None]:
-    """On a GPU, `from_pretrained` would download compiled CUDA kernels."""
-    before = os.environ.get(_KERNELS_SWITCH)
-    os.environ[_KERNELS_SWITCH] = "NO"
+def own_environment() -> Iterator[None]:
+    before = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    os.environ["USE_HUB_KERNELS"] = "NO"
     try:
         yield
     finally:
-        if before is None:
-            os.environ.pop(_KERNELS_SWITCH, None)
-        else:
-            os.environ[_KERNELS_SWITCH] = before
+        for name in _VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _clear_caches() -> None:
