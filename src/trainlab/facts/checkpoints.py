@@ -20,6 +20,11 @@ class Curve:
     values: np.ndarray = field(repr=False)
     greater_is_better: bool | None = None  # what its name suggests, if anything
 
+    @property
+    def last_finite_step(self) -> int | None:
+        steps = self.steps[np.isfinite(self.values)]
+        return int(steps[-1]) if steps.size else None
+
     def at(self, step: int) -> float | None:
         found = np.flatnonzero(self.steps == step)
         return float(self.values[found[0]]) if found.size else None

@@ -87,7 +87,9 @@ def _saved_steps(folder: Folder, arguments: Arguments | None, evaluated: set[int
         yield from [history.step] if history.stopped and history.step == history.max_steps else []
     elif strategy == "epoch":
         yield from (step for step in history.epoch_ends if step < end)
-    elif strategy == "best" and arguments and (curve := history.metrics.get(arguments.metric or "")):
+    elif (
+        strategy == "best" and arguments and (curve := history.metrics.get(arguments.metric or ""))
+    ):
         scores = curve.values if arguments.greater_is_better else -curve.values
         before = np.fmax.accumulate(np.concatenate([[-np.inf], scores[:-1]]))
         yield from curve.steps[scores > before].tolist()
