@@ -47,9 +47,9 @@ def dropped(facts: Facts, split: str) -> Markup:
     return fill("dropped", columns=columns, preview=_preview)
 
 
-def tokens(row: Sequence[Token], *, with_ids: bool = False) -> Markup:
+def tokens(row: Sequence[Token], *, with_ids: bool = False, caption: str = "") -> Markup:
     """One row or one text. A long one is cut down to its ends and the first id with no row."""
-    return fill("tokens", excerpt=_excerpt(row, 120), with_ids=with_ids)
+    return fill("tokens", excerpt=_excerpt(row, 120), with_ids=with_ids, caption=caption)
 
 
 def _fields(split: str, rows: Sequence[int], fields: Sequence[Array]) -> Markup:

@@ -1,5 +1,6 @@
 """The Findings view: each cause with its evidence and code, what passed, what was not checked."""
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
@@ -25,6 +26,25 @@ def coverage(
 ) -> Markup:
     quiet = all(finding.severity == "note" for finding in findings)
     return fill("coverage", quiet=quiet, passed=passed, skipped=skipped)
+
+
+def outcome(title: str, target: Finding | None, after: Sequence[Finding] | None) -> Markup:
+    """What became of a change. `after` is None when the check that followed it did not finish."""
+    left = collections.Counter(each.severity for each in after or () if each.severity != "note")
+    return fill(
+        "outcome",
+        title=title,
+        target=target,
+        checked=after is not None,
+        persists=persists(target, after or ()),
+        left=listed(counted(count, severity) for severity, count in left.items()),
+    )
+
+
+def persists(target: Finding | None, after: Iterable[Finding]) -> bool:
+    return target is not None and any(
+        (each.code, each.message) == (target.code, target.message) for each in after
+    )
 
 
 def heading(facts: Facts, seconds: float) -> Markup:

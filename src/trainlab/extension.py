@@ -1,0 +1,65 @@
+"""`%load_ext trainlab`: explain each cell that fails in training, under its traceback."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainlab.widgets.screen import Screen
+
+
+class _Explainer:
+    """Shows one explanation at a time, since each keeps a model alive."""
+
+    def __init__(self) -> None:
+        # Weak, because its widgets hold a screen for exactly as long as it is open.
+        self._screen: Callable[[], Screen | None] = lambda: None
+
+    def after_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)  # `result` itself may be None
+        if isinstance(error, Exception):
+            self._explain(error, getattr(result.info, "cell_id", None))
+
+    def close(self) -> None:
+        if screen := self._screen():
+            screen.close()
+
+    def _explain(self, error: Exception, cell: str | None) -> None:
+        # Imported here, so that loading the extension does not wait for torch.
+        from trainlab.aftermath import concerns_training, diagnose_crash
+
+        if not concerns_training(error):
+            return
+        from trainlab.views.report import render
+        from trainlab.widgets import host
+        from trainlab.widgets.activity import passing_progress
+        from trainlab.widgets.screen import Screen
+
+        try:
+            with passing_progress() as progress:
+                diagnosis = diagnose_crash(error, progress)
+        except KeyboardInterrupt:
+            return  # the user has their traceback, and does not want to wait for more
+        if diagnosis is None:
+            return
+        self.close()
+        screen, report = Screen(diagnosis), diagnosis.report
+        self._screen = weakref.ref(screen)
+        host.show(screen.widget, html=render(report, page=False), text=str(report))
+        host.close_with_cell(screen.close, cell)
+
+
+_explainers: dict[Any, _Explainer] = {}  # by shell
+
+
+def load_ipython_extension(shell: Any) -> None:
+    unload_ipython_extension(shell)
+    explainer = _explainers[shell] = _Explainer()
+    # `set_custom_exc` would take the place of the traceback. This event comes after it.
+    shell.events.register("post_run_cell", explainer.after_cell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    if explainer := _explainers.pop(shell, None):
+        shell.events.unregister("post_run_cell", explainer.after_cell)
+        explainer.close()

@@ -1,0 +1,86 @@
+"""What the lab needs of IPython, ipykernel and the front ends, with each one's quirks."""
+
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+from markupsafe import Markup
+
+
+def kernel() -> Any:
+    """The running kernel, or None in a script or a terminal."""
+    return getattr(get_ipython(), "kernel", None)
+
+
+def show(widget: ipywidgets.Widget | None, *, html: str, text: str) -> None:
+    """Display a widget, and with it a plain copy for whoever opens the notebook with no kernel.
+
+    The copy is an output of its own, because a front end that knows widgets does not fall back
+    on a dead one's HTML. `saved_copy_hidden` keeps it out of sight while the widget lives.
+    """
+    if widget is not None and kernel() is not None:
+        view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+        live = {"application/vnd.jupyter.widget-view+json": view, "text/html": "", "text/plain": ""}
+        display(live, raw=True)
+        html = f'<div class="tl-saved-{widget.model_id}">{html}</div>'
+    display({"text/html": html, "text/plain": text}, raw=True)
+
+
+def saved_copy_hidden(widget: ipywidgets.Widget) -> Markup:
+    return Markup("<style>.tl-saved-{} {{ display: none; }}</style>").format(widget.model_id)
+
+
+def on_main_thread(work: Callable[[], None]) -> None:
+    """Run `work` where the kernel's interrupt reaches it, and where no cell can start meanwhile.
+
+    JupyterLab sends clicks to a subshell, which ipykernel 7 serves on a thread of its own.
+    """
+    loop = getattr(kernel(), "io_loop", None)
+    if loop is None or threading.current_thread() is threading.main_thread():
+        work()
+        return
+
+    def interruptibly() -> None:
+        idle_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            work()
+        finally:
+            signal.signal(signal.SIGINT, idle_handler)
+
+    loop.add_callback(interruptibly)
+
+
+def close_with_cell(close: Callable[[], None], cell: str | None = None) -> None:
+    """Call the method `close` once a cell, by default the running one, is re-run or deleted.
+
+    ipywidgets keeps every open widget, and so whatever its callbacks hold, for good.
+    """
+    shell, method = get_ipython(), weakref.WeakMethod(close)
+    cell = cell or _requesting_cell()
+    if shell is None or cell is None:
+        return
+
+    def before_cell(info: object) -> None:
+        starting = getattr(info, "cell_id", None) or _requesting_cell()
+        alive = method()
+        if alive is None or cell == starting or cell in _request().get("deletedCells", ()):
+            shell.events.unregister("pre_run_cell", before_cell)
+            if alive is not None:
+                alive()
+
+    shell.events.register("pre_run_cell", before_cell)
+
+
+def _requesting_cell() -> str | None:
+    request = _request()
+    return request.get("cellId") or request.get("colab", {}).get("cell_id")
+
+
+def _request() -> dict[str, Any]:
+    """The metadata of the message that the kernel is handling."""
+    return getattr(get_ipython(), "parent_header", {}).get("metadata") or {}

@@ -1,0 +1,26 @@
+"""A number between a button for the one before and a button for the one after."""
+
+import ipywidgets
+from markupsafe import escape
+
+from trainlab.widgets import controls
+
+
+class Pager:
+    def __init__(self, noun: str, first: int) -> None:
+        self.number = ipywidgets.BoundedIntText(first, min=first, max=first, description=noun)
+        self._total = controls.label("")
+        self.widget = controls.row(
+            self.number,
+            self._total,
+            controls.button("Previous", lambda: self._turn(-1), tip=f"The previous {noun}"),
+            controls.button("Next", lambda: self._turn(1), tip=f"The next {noun}"),
+        )
+
+    def reach(self, count: int, total: str) -> None:
+        """Allow `count` pages, and describe them as `total`."""
+        self.number.max = self.number.min + max(0, count - 1)
+        self._total.value = escape(total)
+
+    def _turn(self, pages: int) -> None:
+        self.number.value += pages

@@ -1,0 +1,22 @@
+"""Each view with its controls."""
+
+from trainlab.widgets.panes.batch import BatchPane
+from trainlab.widgets.panes.checkpoints import CheckpointsPane
+from trainlab.widgets.panes.devices import DevicesPane
+from trainlab.widgets.panes.embeddings import EmbeddingsPane
+from trainlab.widgets.panes.eval_batches import EvalBatchesPane
+from trainlab.widgets.panes.findings import FindingsPane
+from trainlab.widgets.panes.gradients import GradientsPane
+from trainlab.widgets.panes.pane import Pane
+
+__all__ = ["PANES", "Pane"]
+
+PANES: dict[str, type[Pane]] = {
+    "Findings": FindingsPane,
+    "Embeddings": EmbeddingsPane,
+    "Devices": DevicesPane,
+    "Eval batches": EvalBatchesPane,
+    "Checkpoints": CheckpointsPane,
+    "Batch": BatchPane,
+    "Gradients": GradientsPane,
+}

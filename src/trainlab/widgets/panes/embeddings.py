@@ -1,0 +1,83 @@
+"""The Embeddings view: choose a table and a split, page through bad rows, try a text."""
+
+from collections.abc import Sequence
+
+import ipywidgets
+from markupsafe import Markup
+
+from trainlab.facts.data import TableUse
+from trainlab.views import batch, embeddings
+from trainlab.widgets import controls
+from trainlab.widgets.pager import Pager
+from trainlab.widgets.panes.pane import Pane, or_reason
+
+
+class EmbeddingsPane(Pane):
+    def build(self) -> Sequence[ipywidgets.Widget]:
+        uses = self.facts.tables
+        self._text = ipywidgets.Text(description="try a text", placeholder="to see its ids")
+        self._text.add_class("tl-grow")
+        self._typed = controls.html()
+        self.activity.observe(self._draw_text, self._text)
+        trial = controls.column(controls.row(self._text), self._typed)
+        controls.set_visible(trial, self.facts.tokenizer is not None)
+        summary = controls.html(embeddings.tables(self.facts))
+        if not uses:
+            return [summary, self.picture, trial]
+        first = next((use for use in uses if embeddings.is_overrun(use)), uses[0])
+        tables = list(dict.fromkeys(map(_title, uses)))
+        splits = list(dict.fromkeys(use.split for use in uses))
+        self._table = ipywidgets.Dropdown(description="table", options=tables, value=_title(first))
+        self._split = ipywidgets.Dropdown(description="split", options=splits, value=first.split)
+        self._pager = Pager("bad row", first=1)
+        self._row = controls.html()
+        self.activity.observe(self.draw, self._table, self._split)
+        self.activity.observe(self._draw_row, self._pager.number)
+        choices = controls.row(self._table, self._split)
+        return [summary, choices, self.picture, self._pager.widget, self._row, trial]
+
+    def draw(self) -> None:
+        if not self.facts.tables:
+            return
+        use = self._chosen()
+        self._split.value = use.split
+        offenders = use.offenders
+        controls.set_visible(self._pager.widget, bool(offenders and offenders.rows))
+        if offenders:
+            self._pager.reach(len(offenders.rows), f"of {offenders.row_count:,}")
+        self.picture.value = or_reason(lambda: self._histogram(use)) + embeddings.bad_ids(use)
+        self._draw_row()
+
+    def _chosen(self) -> TableUse:
+        uses = [use for use in self.facts.tables if _title(use) == self._table.value]
+        return next((use for use in uses if use.split == self._split.value), uses[0])
+
+    def _histogram(self, use: TableUse) -> Markup:
+        return self.session.probe(
+            ("histogram", id(use)),
+            lambda: embeddings.histogram(use, self.diagnosis.histogram(use)),
+            "Counting the ids",
+        )
+
+    def _draw_row(self) -> None:
+        use = self._chosen()
+        if not (use.offenders and use.offenders.rows):
+            self._row.value = ""
+            return
+        row = use.offenders.rows[self._pager.number.value - 1]
+
+        def tokens() -> Markup:
+            key = ("row", id(use), row)
+            found = self.session.probe(key, lambda: self.diagnosis.row_tokens(use, row))
+            return batch.tokens(found, caption=f"row {row:,}")
+
+        self._row.value = or_reason(tokens)
+
+    def _draw_text(self) -> None:
+        self.session.require_idle()
+        found = self.diagnosis.tokenize(self._text.value) if self._text.value else ()
+        self._typed.value = batch.tokens(found, with_ids=True)
+
+
+def _title(use: TableUse) -> str:
+    return f"{use.table} ← {use.field}" if use.field else use.table

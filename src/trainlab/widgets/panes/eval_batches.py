@@ -1,0 +1,79 @@
+"""The Eval batches view: slide the batch size, and see the outcome for every size at once."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import ipywidgets
+
+from trainlab.facts.evaluation import Evaluation
+from trainlab.views import eval_batches
+from trainlab.widgets import controls
+from trainlab.widgets.panes.pane import Pane
+
+_USUAL_SIZES = (1, 2, 3, 4, 8, 16, 32)
+_UNASKED_SECONDS = 4.0  # spent on other sizes when the view opens; a button tries the rest
+
+
+class EvalBatchesPane(Pane):
+    def build(self) -> Sequence[ipywidgets.Widget]:
+        if not self.facts.evaluations:
+            return [self.picture]
+        own = eval_batches.telling(self.facts)
+        self._tried = {(each.split, each.batch_size): each for each in self.facts.evaluations}
+        self._swept: set[str] = set()
+        self._size = ipywidgets.IntSlider(
+            own.batch_size,
+            min=1,
+            max=max(64, 2 * own.batch_size),
+            description="eval batch size",
+            continuous_update=False,
+        )
+        splits = list(dict.fromkeys(split for split, _ in self._tried))
+        self._split = ipywidgets.Dropdown(description="split", options=splits, value=own.split)
+        controls.set_visible(self._split, len(splits) > 1)
+        self._outcomes = controls.html()
+        self._rest = self.activity.button("Try the other sizes", lambda: self._sweep(math.inf))
+        self.activity.observe(self.draw, self._size, self._split)
+        unchanged = controls.label("the Trainer's own setting is not changed")
+        return [
+            controls.row(self._split, self._size, unchanged),
+            self.picture,
+            self._outcomes,
+            controls.row(self._rest),
+        ]
+
+    def draw(self) -> None:
+        if not self.facts.evaluations:
+            self.picture.value = eval_batches.picture(self.facts)
+            return
+        self.picture.value = eval_batches.batches(self._evaluation(self._size.value))
+        self._draw_outcomes()
+        if self._split.value not in self._swept and not self.session.busy:
+            self._swept.add(self._split.value)
+            self._sweep(_UNASKED_SECONDS)
+
+    def _evaluation(self, size: int, share: float = 0) -> Evaluation:
+        key = (self._split.value, size)
+        if key not in self._tried:
+            self.session.require_idle()
+            self.activity.progress(f"Evaluating in batches of {size}", share)
+            self._tried[key] = self.diagnosis.evaluation(*key)
+        return self._tried[key]
+
+    def _sweep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for done, size in enumerate(_USUAL_SIZES):
+            started = time.monotonic()
+            self._evaluation(size, done / len(_USUAL_SIZES))
+            self._draw_outcomes()
+            # The next size takes up to twice as long as this one did.
+            if time.monotonic() + 2 * (time.monotonic() - started) > deadline:
+                break
+
+    def _draw_outcomes(self) -> None:
+        chosen = self._size.value
+        sizes = {*_USUAL_SIZES, chosen, eval_batches.telling(self.facts).batch_size}
+        by_size = {size: self._tried.get((self._split.value, size)) for size in sizes}
+        self._outcomes.value = eval_batches.outcomes(by_size, chosen)
+        controls.set_visible(self._rest, any(each is None for each in by_size.values()))

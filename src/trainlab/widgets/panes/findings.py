@@ -1,0 +1,16 @@
+"""What stands under the findings: after a crash their pictures, and always what was checked."""
+
+from markupsafe import Markup
+
+from trainlab.views import findings
+from trainlab.views.report import pictures
+from trainlab.widgets.panes.pane import Pane
+
+
+class FindingsPane(Pane):
+    def draw(self) -> None:
+        report = self.diagnosis.report
+        shown = pictures(report) if self.facts.crash else Markup()
+        self.picture.value = shown + findings.coverage(
+            report.findings, report._passed, report.skipped
+        )

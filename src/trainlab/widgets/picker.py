@@ -1,0 +1,107 @@
+"""What `trainlab.lab()` shows with no arguments: a choice among the notebook's variables."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from trainlab.views.report import render
+from trainlab.views.templating import hint
+from trainlab.widgets import controls, host
+from trainlab.widgets.activity import Activity
+from trainlab.widgets.lab import Lab
+from trainlab.widgets.threads import require_idle
+
+if TYPE_CHECKING:
+    from trainlab.report import Report
+
+Candidates = Mapping[str, Mapping[str, object]]
+
+_HELD_OUT = re.compile(r"eval|val|test|dev", re.IGNORECASE)
+# A function is run once it is chosen, so only its name can earn it a preselection.
+_NAMED = {"step": re.compile(r"step"), "collate_fn": re.compile(r"collat"), "eval_data": _HELD_OUT}
+_NOTHING = "This notebook has no Trainer, model or dataset yet. Make one, then run this again."
+
+
+class Picker:
+    def __init__(self, candidates: Candidates, open_lab: Callable[..., Lab]) -> None:
+        self._candidates = {keyword: found for keyword, found in candidates.items() if found}
+        self._open_lab = open_lab
+        self._lab: Lab | None = None
+        self._activity = Activity()
+        chosen, obvious = preselect(self._candidates)
+        self._choices = {
+            keyword: ipywidgets.Dropdown(
+                description=keyword,
+                options=[("(none)", ""), *((name, name) for name in found)],
+                value=chosen.get(keyword, ""),
+            )
+            for keyword, found in self._candidates.items()
+        }
+        form = controls.frame()
+        self._slot = controls.column()
+        self._widget = controls.column(form, self._slot)
+        opener = self._activity.button("Open the lab", self._open, "tl-primary")
+        form.children = (
+            controls.styles(host.saved_copy_hidden(self._widget)),
+            controls.row(*self._choices.values(), opener, self._activity.meter),
+            self._activity.notice,
+        )
+        if not self._candidates:
+            controls.set_visible(opener, False)
+            self._activity.notice.value = hint(_NOTHING)
+        host.close_with_cell(self._close)
+        if obvious:
+            with self._activity.undisplayed():
+                self._activity.run(self._open)
+
+    @property
+    def report(self) -> "Report | None":
+        """That of the lab, once one is open."""
+        return self._lab.report if self._lab else None
+
+    def _open(self) -> None:
+        names = {keyword: choice.value for keyword, choice in self._choices.items() if choice.value}
+        if not names:
+            self._activity.tell("Choose at least one variable.")
+            return
+        chosen = {keyword: self._candidates[keyword][name] for keyword, name in names.items()}
+        require_idle(*chosen.values())
+        previous, self._lab = self._lab, self._open_lab(**chosen)
+        self._slot.children = (self._lab._screen.widget,) if self._lab._screen else ()
+        if previous is not None:
+            previous._close()
+
+    def _close(self) -> None:
+        if self._lab is not None:
+            self._lab._close()
+        controls.close(self._widget)
+        self._candidates = {}
+
+    def _ipython_display_(self) -> None:
+        html = render(self.report, page=False) if self.report is not None else hint(repr(self))
+        host.show(self._widget if self._widget.comm else None, html=html, text=repr(self))
+
+    def __repr__(self) -> str:
+        if self._lab is not None:
+            return repr(self._lab)
+        return "Choose variables in a running notebook." if self._candidates else _NOTHING
+
+
+def preselect(candidates: Candidates) -> tuple[dict[str, str], bool]:
+    """A likely variable for each keyword, and whether there is no other sensible choice."""
+    if trainers := candidates.get("trainer"):
+        name = "trainer" if "trainer" in trainers else list(trainers)[-1]
+        return {"trainer": name}, len(trainers) == 1
+    chosen, obvious = {}, True
+    for keyword, found in candidates.items():
+        names = [name for name in found if keyword not in _NAMED or _NAMED[keyword].search(name)]
+        if keyword == "data":
+            names = [name for name in names if not _HELD_OUT.search(name)] or names
+        if names:
+            chosen[keyword] = keyword if keyword in names else names[-1]
+            obvious = obvious and len(names) == 1 and keyword != "step"
+    if chosen.get("eval_data") == chosen.get("data"):
+        chosen.pop("eval_data", None)
+    return chosen, obvious and "model" in chosen

@@ -1,0 +1,97 @@
+"""One lab's state: its latest diagnosis, the probes made since, and the fixes it applied."""
+
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from trainlab.facts.checkpoints import Run
+from trainlab.finding import Finding, Repair
+from trainlab.widgets.activity import Activity
+from trainlab.widgets.threads import busy_elsewhere, require_idle
+
+if TYPE_CHECKING:
+    from trainlab.diagnosis import Diagnosis
+
+Result = TypeVar("Result")
+
+_MOST_CACHED = 256
+
+
+class Change(NamedTuple):
+    title: str
+    undo: Callable[[], None]
+    before: "Diagnosis"
+    finding: Finding | None = None  # that it was to repair
+
+
+class Session:
+    """Every use of the live objects passes through here, and is refused while they train."""
+
+    def __init__(self, diagnosis: "Diagnosis", changed: Callable[[], None]) -> None:
+        self.diagnosis = diagnosis
+        self.activity = Activity()
+        self.changes: list[Change] = []
+        self.overlaid: dict[Path, Run] = {}  # other runs, to chart beside this one
+        self._changed = changed
+        self._cache: dict[Hashable, Any] = {}
+        self._steps_done = self._trainer_step()
+
+    @property
+    def busy(self) -> bool:
+        return busy_elsewhere(self.diagnosis.subject.trainer, self.diagnosis.subject.model)
+
+    @property
+    def trained_since(self) -> bool:
+        return self._trainer_step() != self._steps_done
+
+    def probe(self, key: Hashable, measure: Callable[[], Result], doing: str = "") -> Result:
+        """What `measure` returns, remembered under `key` until the next check."""
+        if key not in self._cache:
+            self.require_idle()
+            if doing:
+                self.activity.progress(doing, 0)
+            self._cache[key] = measure()
+            if len(self._cache) > _MOST_CACHED:
+                del self._cache[next(iter(self._cache))]
+        return self._cache[key]
+
+    def check_again(self) -> None:
+        self.require_idle()
+        try:
+            self.activity.progress("Checking again", 0)
+            self.diagnosis = self.diagnosis.again(self.activity.progress)
+            self._steps_done = self._trainer_step()
+        finally:
+            # Also after an interrupt, since a change just made must get its Undo button.
+            self._cache.clear()
+            self._changed()
+
+    def apply(self, finding: Finding) -> None:
+        if finding.fix is None or any(each.finding is finding for each in self.changes):
+            return  # the second click of a double click
+        self.require_idle()
+        self.activity.progress("Applying the fix", 0)
+        finding.fix.apply()
+        self.changes.append(Change("Fix applied", finding.fix.undo, self.diagnosis, finding))
+        self.check_again()
+
+    def change(self, title: str, repair: Repair) -> None:
+        self.require_idle()
+        self.changes.append(Change(title, self.diagnosis.subject.change(repair), self.diagnosis))
+        self.check_again()
+
+    def undo(self, change: Change) -> None:
+        if not self.changes or self.changes[-1] is not change:
+            return
+        self.require_idle()
+        change.undo()
+        self.changes.pop()
+        self.check_again()
+        self.activity.tell("Undone, and checked again.")
+
+    def require_idle(self) -> None:
+        require_idle(self.diagnosis.subject.trainer, self.diagnosis.subject.model)
+
+    def _trainer_step(self) -> int | None:
+        trainer = self.diagnosis.subject.trainer
+        return None if trainer is None else trainer.state.global_step
