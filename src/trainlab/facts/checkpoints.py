@@ -121,6 +121,7 @@ class Saving:
     form: Literal["pretrained", "adapter", "state dict"] = "state dict"
     renamed: Mapping[str, str] = field(default_factory=dict)  # names in the model, and in a file
     unsaved: tuple[str, ...] = ()  # trainable parameters that an adapter leaves out
+    new_head: bool = False  # `unsaved` is instead a head that is newly initialised and frozen
     modules: tuple[str, ...] = ()  # that own those, as `modules_to_save` would name them
     wrappable: bool = False  # they can join `modules_to_save` with no other effect
 

@@ -17,11 +17,12 @@ _PIECE = 1 << 18  # elements
 _TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight")
 
 
-def saving_of(model: torch.nn.Module) -> Saving:
+def saving_of(model: torch.nn.Module, reloads: bool) -> Saving:
+    """Renamed keys take a while to find, and matter only if a Trainer `reloads` them."""
     if has_adapter(model):
         return adapter_saving(model, tensors_of(model))
     if hasattr(model, "from_pretrained"):
-        return Saving("pretrained", _renamed(renamed_slots(model)))
+        return Saving("pretrained", _renamed(renamed_slots(model)) if reloads else {})
     return Saving("state dict")
 
 

@@ -44,7 +44,8 @@ def probe_run(subject: Subject) -> Run:
         return replace(run, misfit=_misfit(run, subject))
     if shards_weights(subject.trainer):
         return run
-    run = replace(run, saving=saving_of(model), misfit=_misfit(run, subject))
+    reloads = run.arguments and (run.arguments.load_best_model_at_end or run.resume_path)
+    run = replace(run, saving=saving_of(model, bool(reloads)), misfit=_misfit(run, subject))
     loadable = [each for each in run.checkpoints if each.loadable]
     if not loadable or run.running or not is_readable(model):
         return run

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
-from trainlab.facts.checkpoints import Best, Match, Run
+from trainlab.facts.checkpoints import Best, Checkpoint, Match, Run
 from trainlab.finding import Finding, Fix, Severity
 from trainlab.rules.checkpoints_wording import (
     best_on_disk,
@@ -29,6 +29,11 @@ def _described(best: Best) -> str:
     if best.value is None:
         return f"step {best.step}"
     return f"step {best.step} ({best.metric or 'score'} {score(best.value)})"
+
+
+def _survivor(run: Run, best: Best, kept: Checkpoint) -> str:
+    value = run.metrics[best.metric or ""].at(kept.step)
+    return f"The best on disk is {kept.name}, with {score(value)}."
 
 
 @rule(
@@ -73,9 +78,7 @@ def best_was_saved(facts: Facts) -> Iterator[Finding]:
         if best.saved_step
         else "So load_best_model_at_end has no checkpoint to load.",
         weights_in_memory(run),
-        kept
-        and f"The best on disk is {kept.name}, "
-        f"with {score(run.metrics[best.metric or ''].at(kept.step))}.",
+        _survivor(run, best, kept) if kept else None,
         fix=fix,
     )
 
@@ -95,7 +98,7 @@ def best_was_kept(facts: Facts) -> Iterator[Finding]:
     if not (checkpoint and checkpoint.status == "deleted" and kept and best.metric):
         return
     left = run.metrics[best.metric].at(kept.step)
-    survivor = f"The best that is left is {kept.name}, with {score(left)}."
+    survivor = _survivor(run, best, kept)
     if best.recorded:
         # A run that ended may have loaded its best, and saved that elsewhere.
         yield finding(

@@ -99,6 +99,7 @@ def _names_tokens(shapes: Mapping[str, object]) -> bool:
 @rule(
     "a checkpoint holds every parameter that is trained",
     "trained-weights-not-saved",
+    "new-head-not-saved",
     view="Checkpoints",
     needs=lambda facts: (run := facts.run) and run.saving and run.saving.form == "adapter",
 )
@@ -114,14 +115,25 @@ def adapter_holds_all(facts: Facts) -> Iterator[Finding]:
         """)
     # PEFT trains a copy of each such module, which an optimizer made earlier would not hold.
     repairable = saving.wrappable and run.arguments is not None and not facts.learning_rates
+    fix = Fix(code, save_with_adapter(modules) if repairable and not run.live else None)
+    weights = f"{listed(saving.unsaved, most=3)} {'is' if len(saving.unsaved) == 1 else 'are'}"
+    if saving.new_head:
+        yield finding(
+            "warning",
+            "new-head-not-saved",
+            f"{weights} newly initialised, frozen, and left out of the saved adapter",
+            "The base model's checkpoint has no such head, so a later load draws another one.",
+            "A task_type in the adapter's config, or modules_to_save, trains and saves it.",
+            fix=fix,
+        )
+        return
     yield finding(
         "error" if run.arguments and run.arguments.save_strategy != "no" else "warning",
         "trained-weights-not-saved",
-        f"{listed(saving.unsaved, most=3)} {'is' if len(saving.unsaved) == 1 else 'are'} "
-        "trained, and left out of the saved adapter",
+        f"{weights} trained, and left out of the saved adapter",
         "PEFT saves the adapter and the modules in modules_to_save, whatever else is unfrozen.",
         "A later load gets these weights as they were before training, or newly initialised.",
-        fix=Fix(code, save_with_adapter(modules) if repairable and not run.live else None),
+        fix=fix,
     )
 
 

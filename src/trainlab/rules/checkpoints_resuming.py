@@ -65,7 +65,7 @@ def checkpoints_are_whole(facts: Facts) -> Iterator[Finding]:
         if newest and len(present) > 1
         else None,
         "It is the best checkpoint." if worst.step == best_step else None,
-        whole and f"The newest whole checkpoint is {whole.name}.",
+        f"The newest whole checkpoint is {whole.name}." if whole else None,
         f"Also incomplete: {listed(others)}." if others else None,
         "If the job is still running, it may be saving just now."
         if newest and not run.arguments

@@ -56,5 +56,6 @@ def weights_in_memory(run: Run) -> str | None:
         return "The weights in memory equal no checkpoint on disk." if run.compared else None
     equal = f"weights in memory equal {match.path.name}{', in another dtype' * match.cast}."
     if run.best and run.best.recorded and match.step == run.best.step:
-        return f"The best model {'was loaded' if match.step < run.step else 'is the last'}: the {equal}"
+        verdict = "was loaded" if match.step < run.step else "is the last"
+        return f"The best model {verdict}: the {equal}"
     return f"The {equal}"

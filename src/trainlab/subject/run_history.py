@@ -129,7 +129,7 @@ def _read_log(records: list[Any]) -> tuple[dict[str, Curve], set[int], bool]:
                 continue
             steps, values = columns[name]
             steps.append(step)
-            values.append(value)
+            values.append(float(value))
             if name != "loss" and isinstance(epoch := record.get("epoch"), _NUMBER):
                 epoch_ends.update([step] if epoch % 1 == 0 else [])
     curves = {

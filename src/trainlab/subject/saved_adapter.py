@@ -10,6 +10,8 @@ from trainlab.facts.checkpoints import Saving
 
 PEFT_PREFIX = "base_model.model."
 
+_TASK = re.compile(r"For(\w*Classification|QuestionAnswering|MultipleChoice|CTC)$")
+
 
 def has_adapter(model: torch.nn.Module) -> bool:
     """Whether `save_pretrained` writes an adapter and not the whole model."""
@@ -57,17 +59,32 @@ def adapter_saving(model: Any, tensors: Mapping[str, torch.Tensor]) -> Saving:
     }
     if left_out and _saves_embeddings(model, config):
         tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        saved = {id(parameter) for table in tables for parameter in table.parameters()}
+        saved |= {id(parameter) for table in tables for parameter in table.parameters()}
         left_out = {name: each for name, each in left_out.items() if id(each) not in saved}
+    new_head = {} if left_out else _new_head(model, saved)
+    left_out = left_out or new_head
     owners = {name.rpartition(".")[0] for name in left_out}
     # `modules_to_save` matches the ends of names, so one entry serves every layer.
     modules = sorted({re.sub(r".*\.\d+\.", "", name).removeprefix(PEFT_PREFIX) for name in owners})
     return Saving(
         "adapter",
         unsaved=tuple(name.removeprefix(PEFT_PREFIX) for name in left_out),
+        new_head=bool(new_head),
         modules=tuple(modules),
         wrappable=_can_wrap(model, tensors, modules, left_out),
     )
+
+
+def _new_head(model: Any, saved: Collection[int]) -> dict[str, torch.nn.Parameter]:
+    """The task's head, if the base model's checkpoint had none and the adapter has no part of it."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    task = _TASK.search(type(base).__name__)
+    sources = getattr(getattr(base, "config", None), "architectures", None)
+    if not (task and sources) or any(_TASK.search(source) for source in sources):
+        return {}
+    backbone = {id(parameter) for parameter in base.base_model.parameters()}
+    head = {name: each for name, each in model.named_parameters() if id(each) not in backbone}
+    return {} if any(id(each) in saved for each in head.values()) else head
 
 
 def _is_idle(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Which keys of a checkpoint hold which tensors of a model."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -79,8 +80,9 @@ def _converted(tensors: Tensors, convert: Callable[[Tensors], Tensors]) -> Itera
     for name, blank in blanks.items():
         key = key_of.get(id(blank))
         if key is None:
-            # What is joined on saving, as query, key and value are, has one grandparent.
-            reshaped[name.rsplit(".", 2)[0]][name] = tensors[name]
+            # Tensors that are joined on saving, as query, key and value may be, share a layer.
+            layer = re.match(r".*?\.\d+\.", name)
+            reshaped[layer[0] if layer else ""][name] = tensors[name]
         elif key != name:
             yield Slot({name: tensors[name]}, (key,))
     for group in reshaped.values():
