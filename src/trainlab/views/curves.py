@@ -132,7 +132,7 @@ def _point_at(
     for height in _heights(curve, [step]):
         axes.plot(step, height, marker, ms=13 if marker == "*" else 6, color=colour, zorder=5)
         (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-        leftward, downward = step > (left + right) / 2, height > (bottom + top) / 2
+        leftward, downward = step > left + 0.62 * (right - left), height > (bottom + top) / 2
         axes.annotate(
             text,
             (step, height),

@@ -62,7 +62,9 @@ def fold(leaves: Sequence[Leaf[Item]], unfolded: Callable[[str], bool]) -> list[
         if is_root:
             node.open = unfolded(node.label) or node.flagged > 0
         else:
-            node.open = mixed and max(len(children), faults_shown) <= _MOST_UNFOLDED
+            # The backbone is nearly the whole model, and folded it would say nothing.
+            backbone = 2 * len(node.leaves) > len(leaves) and len(children) <= _MOST_UNFOLDED / 2
+            node.open = backbone or (mixed and max(len(children), faults_shown) <= _MOST_UNFOLDED)
         waiting.extend(child for child in node.children if not child.flagged)
         waiting.extendleft(child for child in reversed(node.children) if child.flagged)
     return roots

@@ -76,7 +76,7 @@ class CheckpointsPane(Pane):
         self._folder = ipywidgets.Text(description="another run", placeholder="its folder")
         self._folder.add_class("tl-grow")
         self._clear = self.activity.button("Remove overlays", self._remove_overlays)
-        follow = ipywidgets.Checkbox(description="follow as they are written", indent=False)
+        follow = ipywidgets.Checkbox(description="follow live", indent=False)
         follow.observe(
             lambda change: self._follower.start() if change.new else self._follower.stop(), "value"
         )

@@ -1,0 +1,1 @@
+"""Tests in a real JupyterLab. It is a package so that its server stops when they end."""
