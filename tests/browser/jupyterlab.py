@@ -16,6 +16,7 @@ from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 PATIENCE_SECONDS = 240  # nothing waits this long unless the machine is overloaded, or a test fails
 
+_TESTS = str(Path(__file__).parents[1])  # importable in a cell
 _SETTINGS = {
     # With windowing, a cell that is out of sight is not in the page.
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -202,7 +203,7 @@ def _private_settings(folder: Path) -> dict[str, str]:
         "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
         "JUPYTERLAB_SETTINGS_DIR": str(folder / "settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / "workspaces"),
-        "PYTHONPATH": str(Path(__file__).parents[1]),  # so that a cell can import the test kit
+        "PYTHONPATH": os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")])),
     }
 
 

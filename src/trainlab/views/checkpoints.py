@@ -37,7 +37,11 @@ def history(
         listed=run.checkpoints[-_MOST_CHECKPOINTS:],
         noise=noise,
         scores=scores,
-        lacking=[name for name, other in (others or {}).items() if metric not in curves(other)],
+        lacking=[
+            name
+            for name, other in (others or {}).items()
+            if curve is None or curve.name not in curves(other)
+        ],
     )
 
 

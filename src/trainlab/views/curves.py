@@ -1,6 +1,7 @@
 """The chart of a run: its curves, its checkpoints and its best."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from trainlab.views.templating import visible
 
 _BUCKETS = 400  # about one to a pixel
 _MOST_MARKS = 80
+_LONGEST_LABEL = 32
+_LEGEND_WIDTH = 100  # in characters, of which an entry's line and gaps take about 6
 _DASHES = ("--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)))
 # Shape and filling tell them apart, so that colour need not.
 _MARKS = {
@@ -47,25 +50,27 @@ def curve_chart(
     curve = available.get(metric or "") or next(iter(available.values()))
 
     def draw(figure: Figure) -> None:
-        axes = figure.add_axes((0.085, 0.15, 0.9, 0.68))
+        axes = figure.add_axes((0, 0, 1, 1))
         if run.train_loss and curve is not run.train_loss and curve.name.endswith("loss"):
             _line(axes, run.train_loss, "train loss", color=chart.MUTED, linewidth=0.8)
         name = "train loss" if curve is run.train_loss else curve.name
-        _line(axes, curve, name, color=chart.BLUE, linewidth=1.6)
-        _draw_noise(axes, curve, scores)
+        drawn = Curve(curve.name, *thinned(curve))
+        dot = "." if drawn.steps.size <= _MOST_MARKS and not run.checkpoints else ""
+        _line(axes, drawn, name, color=chart.BLUE, linewidth=1.6, marker=dot)
+        _draw_noise(axes, drawn, scores)
         styles = itertools.cycle(zip(chart.OTHERS, _DASHES, strict=True))
         for (label, other), (colour, dashes) in zip((others or {}).items(), styles, strict=False):
             if theirs := curves(other).get(curve.name):
                 _line(axes, theirs, label, color=colour, linestyle=dashes, linewidth=1.4)
-        _draw_checkpoints(axes, run, curve)
+        _draw_checkpoints(axes, run, drawn)
         _draw_gaps(axes, curve)
         axes.margins(x=0.03, y=0.12)
-        _draw_best(axes, run, curve)
+        _draw_best(axes, run, drawn)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.set_xlabel("step", labelpad=2)
-        axes.legend(loc="lower left", bbox_to_anchor=(-0.01, 1), ncols=4, borderaxespad=0.1)
+        _fit_under_legend(axes)
 
     return chart.svg(draw, height=2.7, label=f"{curve.name} by step, with the checkpoints")
 
@@ -87,17 +92,32 @@ def thinned(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
 def _line(axes: Axes, curve: Curve, label: str, **style: object) -> None:
     steps, values = thinned(curve)
     # matplotlib leaves a label that starts with an underscore out of the legend.
-    label = visible(label)[-28:].replace("_", " _", label.startswith("_"))
+    label = visible(label)[-_LONGEST_LABEL:].replace("_", " _", label.startswith("_"))
     (line,) = axes.plot(steps, values, label=label, marker="." if steps.size == 1 else "")
     line.set(**style)
+
+
+def _fit_under_legend(axes: Axes) -> None:
+    """By arithmetic, since a layout engine would draw the whole chart twice."""
+    widths = sorted((len(label) + 6 for label in axes.get_legend_handles_labels()[1]), reverse=True)
+    columns = sum(width <= _LEGEND_WIDTH for width in itertools.accumulate(widths))
+    axes.set_position((0.085, 0.15, 0.9, 0.82 - 0.07 * math.ceil(len(widths) / columns)))
+    axes.legend(
+        loc="lower left",
+        bbox_to_anchor=(-0.01, 1),
+        ncols=columns,
+        borderaxespad=0.1,
+        columnspacing=1.2,
+        handlelength=1.8,
+        handletextpad=0.4,
+    )
 
 
 def _draw_noise(axes: Axes, curve: Curve, scores: Sequence[float]) -> None:
     reach = (max(scores) - min(scores)) / 2 if scores else 0
     if reach > 0:
-        steps, values = thinned(curve)
-        band = axes.fill_between(steps, values - reach, values + reach, color=chart.BLUE)
-        band.set(alpha=0.18, linewidth=0, label="noise of one evaluation")
+        band = axes.fill_between(curve.steps, curve.values - reach, curve.values + reach)
+        band.set(color=chart.BLUE, alpha=0.18, linewidth=0, label="noise of one evaluation")
 
 
 def _draw_checkpoints(axes: Axes, run: Run, curve: Curve) -> None:
@@ -132,7 +152,10 @@ def _point_at(
     for height in _heights(curve, [step]):
         axes.plot(step, height, marker, ms=13 if marker == "*" else 6, color=colour, zorder=5)
         (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-        leftward, downward = step > left + 0.62 * (right - left), height > (bottom + top) / 2
+        leftward, downward = (
+            step > left + 0.62 * (right - left),
+            height > bottom + 0.7 * (top - bottom),
+        )
         axes.annotate(
             text,
             (step, height),
@@ -147,7 +170,6 @@ def _point_at(
 
 
 def _heights(curve: Curve, steps: Sequence[int]) -> list[float]:
-    """Where the curve passes each step; empty if it has no finite point."""
-    finite = np.isfinite(curve.values)
-    logged, first = np.unique(curve.steps[finite], return_index=True)
-    return np.interp(steps, logged, curve.values[finite][first]).tolist() if logged.size else []
+    """Where a thinned curve passes each step; empty if it has no point."""
+    logged, first = np.unique(curve.steps, return_index=True)
+    return np.interp(steps, logged, curve.values[first]).tolist() if logged.size else []

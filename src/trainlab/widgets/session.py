@@ -34,7 +34,7 @@ class Session:
         self.overlaid: dict[Path, Run] = {}  # other runs, to chart beside this one
         self._changed = changed
         self._cache: dict[Hashable, Any] = {}
-        self._steps_done = self._trainer_step()
+        self._checked_at = self._training_mark()
 
     @property
     def busy(self) -> bool:
@@ -42,7 +42,7 @@ class Session:
 
     @property
     def trained_since(self) -> bool:
-        return self._trainer_step() != self._steps_done
+        return self._training_mark() != self._checked_at
 
     def probe(self, key: Hashable, measure: Callable[[], Result], doing: str = "") -> Result:
         """What `measure` returns, remembered under `key` until the next check."""
@@ -60,7 +60,7 @@ class Session:
         try:
             self.activity.progress("Checking again", 0)
             self.diagnosis = self.diagnosis.again(self.activity.progress)
-            self._steps_done = self._trainer_step()
+            self._checked_at = self._training_mark()
         finally:
             # Also after an interrupt, since a change just made must get its Undo button.
             self._cache.clear()
@@ -92,6 +92,7 @@ class Session:
     def require_idle(self) -> None:
         require_idle(self.diagnosis.subject.trainer, self.diagnosis.subject.model)
 
-    def _trainer_step(self) -> int | None:
+    def _training_mark(self) -> tuple[int, int] | None:
+        """Each `train()` starts a new state, and may end at the step where the last one did."""
         trainer = self.diagnosis.subject.trainer
-        return None if trainer is None else trainer.state.global_step
+        return None if trainer is None else (id(trainer.state), trainer.state.global_step)
