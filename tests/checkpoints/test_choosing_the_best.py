@@ -86,15 +86,13 @@ def test_an_error_rate_maximised_before_the_run(tmp_path, how):
     assert step_in_memory(trainer) == 4
 
 
-def test_an_error_rate_maximised_after_the_run(tmp_path):
+def test_an_error_rate_maximised_after_the_run(tmp_path, how):
     trainer = trained(tmp_path, scores=[0.9, 0.1, 0.5], metric="cer")
     assert alarms(run_dir=tmp_path) == ["best-metric-wrong-direction"]
     finding = judged(trainer)["best-metric-wrong-direction"]
     assert "Step 4 had 0.1" in finding.evidence
-    finding.fix.apply()
-    assert (step_in_memory(trainer), alarms(trainer)) == (4, [])
-    finding.fix.undo()
-    assert (step_in_memory(trainer), trainer.args.greater_is_better) == (2, True)
+    mend(finding.fix, how, trainer=trainer)
+    assert (step_in_memory(trainer), list(judged(trainer))) == (4, ["best-checkpoint"])
 
 
 def test_the_only_save_shows_no_direction(tmp_path):

@@ -130,8 +130,11 @@ def _turning(facts: Facts, run: Run, metric: str, greater: bool, step: int | Non
     checkpoint, value = run.checkpoint(step), run.metrics[metric].at(step)
     if not (checkpoint and checkpoint.path and checkpoint.loadable and run.compared):
         return Fix(f"{fix}  # and train again: step {step} is not on disk")
+    state = f"{facts.names.trainer}.state"
     return Fix(
-        f"{fix}\n{loading_code(facts, checkpoint.path)}",
+        f"{fix}\n{loading_code(facts, checkpoint.path)}\n"
+        f"{state}.best_metric, {state}.best_global_step = {value!r}, {step}\n"
+        f"{state}.best_model_checkpoint = {str(checkpoint.path)!r}",
         in_turn(
             set_arguments(greater_is_better=greater),
             record_best(step, value or 0.0, checkpoint.path),

@@ -109,9 +109,9 @@ def adapter_holds_all(facts: Facts) -> Iterator[Finding]:
     model, modules = facts.names.model, list(saving.modules)
     code = snippet(f"""
         from peft.utils.other import set_additional_trainable_modules
-        config = {model}.active_peft_config
-        config.modules_to_save = [*(config.modules_to_save or []), *{modules!r}]
-        set_additional_trainable_modules({model}, config, {model}.config, {model}.active_adapter)
+        adapter = {model}.active_peft_config
+        adapter.modules_to_save = {modules!r} + list(adapter.modules_to_save or [])
+        set_additional_trainable_modules({model}, adapter, {model}.config, {model}.active_adapter)
         """)
     # PEFT trains a copy of each such module, which an optimizer made earlier would not hold.
     repairable = saving.wrappable and run.arguments is not None and not facts.learning_rates

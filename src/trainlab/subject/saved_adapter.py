@@ -76,7 +76,7 @@ def adapter_saving(model: Any, tensors: Mapping[str, torch.Tensor]) -> Saving:
 
 
 def _new_head(model: Any, saved: Collection[int]) -> dict[str, torch.nn.Parameter]:
-    """The task's head, if the base model's checkpoint had none and the adapter has no part of it."""
+    """The task's head, if the base's checkpoint had none and the adapter has no part of it."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     task = _TASK.search(type(base).__name__)
     sources = getattr(getattr(base, "config", None), "architectures", None)
