@@ -1,6 +1,7 @@
 """Tell the user's code from the libraries', and quote the user's line."""
 
 import functools
+import inspect
 import itertools
 import linecache
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainlab.wording import clipped
 
@@ -94,3 +95,16 @@ def label_of(filename: str) -> str:
     if cell := re.fullmatch(r"<ipython-input-(\d+)-\w+>", filename):  # IPython 7
         return f"Cell In[{cell[1]}]"
     return Path(filename).name
+
+
+def last_return(function: Any) -> Line | None:
+    """The last `return` of a function that the user wrote."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or is_library(code.co_filename):
+        return None
+    last = max(line for _, _, line in code.co_lines() if line)
+    lines = linecache.getlines(code.co_filename)
+    for number in range(min(last, len(lines)), code.co_firstlineno, -1):
+        if (text := lines[number - 1].strip()).startswith("return"):
+            return Line(label_of(code.co_filename), number, code.co_name, clipped(text, 160))
+    return None

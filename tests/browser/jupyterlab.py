@@ -194,7 +194,7 @@ def jupyterlab(folder: Path, chromium: str) -> Iterator[JupyterLab]:
 def _private_settings(folder: Path) -> dict[str, str]:
     for plugin, settings in _SETTINGS.items():
         path = folder / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(settings))
     return {
         "IPYTHONDIR": str(folder / "ipython"),

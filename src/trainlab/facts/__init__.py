@@ -20,7 +20,7 @@ class Facts:
     model: Model | None = None
     tokenizer: Tokenizer | None = None
     training: Training | None = None
-    learning_rates: tuple[float, ...] = ()  # of the user's optimizer, before any schedule
+    learning_rates: tuple[float, ...] = ()  # before any schedule
     stale_parameters: int = 0  # that the optimizer holds and no model does
     data: tuple[Data, ...] = ()
     dry_runs: tuple[DryRun, ...] = ()

@@ -16,3 +16,10 @@ class Crash:
     batch_shape: tuple[int, ...] = ()
     # For a `load_state_dict` that refused: each key's shape in the file, then in the model.
     mismatched: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+
+    @property
+    def hindrance(self) -> str | None:
+        """Why the model must not be run again now."""
+        if self.cuda_lost:
+            return "no CUDA tensor can be read after a device-side assert"
+        return "memory has run out" if self.failure.out_of_memory else None

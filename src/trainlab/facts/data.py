@@ -7,6 +7,8 @@ from typing import NamedTuple
 from trainlab.facts.trace import Array, IndexKind
 from trainlab.source import Line
 
+IGNORED = -100  # the label that losses leave out
+
 
 class Extreme(NamedTuple):
     value: int
@@ -30,6 +32,7 @@ class Column:
     longest: Extreme
     low: Extreme | None = None  # for whole numbers, leaving out -100
     high: Extreme | None = None
+    ignored: Extreme | None = None  # the first -100
     non_finite: Offenders | None = None  # NaN, infinite or missing
 
 

@@ -23,7 +23,8 @@ class EvalBatch:
     @property
     def predicted(self) -> int | None:
         """The rows that this batch adds to the predictions."""
-        return (self.predictions[0].shape or (1,))[0] if self.predictions else None
+        counts = [(array.shape or (1,))[0] for array in self.predictions]
+        return self.examples if self.examples in counts else next(iter(counts), None)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Table:
     name: str
     rows: int
     trainable: bool = True
+    offset: int = 0  # of the first position, in a table that keeps its first rows for padding
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Model:
     tied: bool = False
     resizable: bool = False  # has `resize_token_embeddings`
     vocab_size: int | None = None
-    classes: int | None = None
+    classes: int | None = None  # `num_labels`, if it is a classifier
     max_positions: int | None = None
     pad_id: int | None = None
     problem_type: str | None = None
@@ -54,6 +55,9 @@ class Model:
     arguments: tuple[str, ...] = ()  # of `forward`
     adapter: Adapter | None = None
     quantised: bool = False
+    trainable: int = 0  # parameters
+    new_tokens: tuple[int, ...] = ()  # added ids whose rows have never been trained
+    positions: Table | None = None  # a learned table, known by its name
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Tokenizer:
     eos_id: int | None = None
     eos: str | None = None
     pads_left: bool = False
+    masks: bool = True  # it makes an attention mask
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,11 @@ class Training:
     label_names: tuple[str, ...] = ()
     collator: str = ""
     computes_metrics: bool = False
+    custom_loss: bool = False  # the user wrote `compute_loss`
+    custom_evaluate: bool = False
     seq2seq: bool = False
     predict_with_generate: bool = False
     keeps_predictions: bool = False  # until the end of an evaluation
     offloads_predictions: bool = False  # to the CPU, as it goes
     evaluates: bool = False  # during training
     use_cpu: bool = False
-    fp16: bool = False
-    learning_rate: float = 5e-5
-    steps_done: int = 0

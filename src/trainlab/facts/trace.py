@@ -68,6 +68,7 @@ class Operand:
     origin: str  # a batch field, a path such as `model.head.weight`, or the maker, as `zeros`
     variable: str | None = None  # the user's own name for it
     made_at: Line | None = None
+    holder: str | None = None  # the module outside the model that owns it, as `teacher`
     learned: bool = False  # it depends on a parameter
     stray: bool = False  # it is not on the device where the computation is
 
@@ -107,6 +108,7 @@ class LossCall:
     target_field: str | None = None
     ignored: int | None = None
     log_target: bool = False
+    reduced: bool = True  # not `reduction="none"`, after which the user may mask it
     scores_are: Literal["probabilities", "log-probabilities", "other"] = "other"
     target_are: Literal["probabilities", "log-probabilities", "other"] = "other"
     line: Line | None = None
@@ -140,6 +142,7 @@ class Weight:
 @dataclass(frozen=True)
 class Trace:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # what the model was called with
+    model_calls: int = 0
     lookups: tuple[Lookup, ...] = ()
     losses: tuple[LossCall, ...] = ()
     loss: float | None = None
@@ -148,6 +151,7 @@ class Trace:
     cuts: tuple[Event, ...] = ()  # where a value that needed a gradient left the graph
     squeezes: tuple[Event, ...] = ()  # that removed a first axis of one
     non_finite: Event | None = None  # where a NaN or an infinite loss began
+    half_precision: bool = False  # float16 appeared, where gradients may overflow by design
     weights: tuple[Weight, ...] = ()  # empty when no backward pass was tried
     devices: frozenset[str] = frozenset()  # of the parameters that were read
     fields_read: frozenset[str] = frozenset()

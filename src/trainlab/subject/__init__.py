@@ -48,4 +48,10 @@ class Subject:
             except BaseException:
                 before.restore()
                 raise
-            return on_this_thread()(before.changes())
+            take_back = before.changes()
+
+        def undo() -> None:
+            with on_this_thread():
+                take_back()
+
+        return undo

@@ -42,13 +42,13 @@ _STATEFUL_PACKAGES = (
 )
 
 
-def reach(roots: Mapping[str, object]) -> Iterator[Named]:
+def reach(roots: Mapping[str, object], avoid: type = type(None)) -> Iterator[Named]:
     """Each object once, under the shortest expression that leads to it."""
     seen: dict[int, object] = {}
     queue = collections.deque(roots.items())
     while queue:
         path, thing = queue.popleft()
-        if not isinstance(thing, _LEAVES) and id(thing) not in seen:
+        if not isinstance(thing, (*_LEAVES, avoid)) and id(thing) not in seen:
             seen[id(thing)] = thing
             yield path, thing
             queue.extend(_children(path, thing))

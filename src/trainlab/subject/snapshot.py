@@ -30,12 +30,15 @@ class Snapshot:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.modules: dict[str, torch.nn.Module] = {}
+        self.optimizers: list[torch.optim.Optimizer] = []
         self._watchers: list[Watcher] = []
         for path, thing in reach(roots):
             if isinstance(thing, torch.Tensor):
                 self.tensors[path] = thing
             elif isinstance(thing, torch.nn.Module):
                 self.modules[path] = thing
+            elif isinstance(thing, torch.optim.Optimizer):
+                self.optimizers.append(thing)
             self.add(thing)
 
     def add(self, thing: object) -> None:
@@ -144,7 +147,9 @@ def _cell(cell: CellType) -> Watcher:
         was = cell.cell_contents
     except ValueError:  # the variable has no value yet
         return list
-    return lambda: [] if cell.cell_contents is was else [partial(setattr, cell, "cell_contents", was)]
+    return lambda: (
+        [] if cell.cell_contents is was else [partial(setattr, cell, "cell_contents", was)]
+    )
 
 
 def _tensor(live: torch.Tensor) -> Watcher:

@@ -1,0 +1,82 @@
+"""Make the pictures in docs/images, in a real JupyterLab. The README's downloads distilgpt2."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from browser import example  # noqa: E402
+from browser.jupyterlab import Cell, Notebook, find_chromium, jupyterlab  # noqa: E402
+
+TRAINED = """
+trainer = scenes.masked_model(
+    "masked", max_steps=300, eval_steps=30, save_steps=30, logging_steps=5, save_total_limit=2
+)
+trainer.train()
+"""
+
+
+class Camera:
+    def __init__(self, notebook: Notebook, folder: Path) -> None:
+        self._notebook = notebook
+        self._folder = folder
+
+    def shoot(self, name: str, cell: Cell, view: str, showing: str) -> None:
+        """Open a view, and take its picture once the part `showing` is drawn and work has ended."""
+        cell.open(view)
+        expect(cell.part(showing).first).to_be_visible()
+        expect(cell.part("progress")).to_be_hidden()
+        self._notebook.page.mouse.move(0, 0)
+        cell.lab.screenshot(path=self._folder / f"{name}.png")
+        print(self._folder / f"{name}.png")
+
+
+def real_example(notebook: Notebook, camera: Camera) -> None:
+    notebook.run(example.SET_UP)
+    cell = notebook.run("trainlab.lab(trainer)")
+    camera.shoot("findings", cell, "Findings", "finding")
+    camera.shoot("lab", cell, "Embeddings", "tokens")
+    cell.lab.get_by_label("try a text").fill("The river opens slowly.[PAD]")
+    expect(cell.part("tokens").last).to_contain_text("slowly")
+    camera.shoot("embeddings", cell, "Embeddings", "tokens")
+    camera.shoot("batch", cell, "Batch", "sequences")
+
+
+def small_faults(notebook: Notebook, camera: Camera) -> None:
+    notebook.run("import trainlab\nfrom widgets import scenes")
+    cell = notebook.run("trainlab.lab(scenes.bare_logits('bare'))")
+    camera.shoot("eval-batches", cell, "Eval batches", "eval-outcomes")
+    cell = notebook.run("trainlab.lab(**scenes.hand_written(forget_head=True))")
+    camera.shoot("gradients", cell, "Gradients", "gradient-tree")
+    notebook.run(TRAINED)
+    camera.shoot("checkpoints", notebook.run("trainlab.lab(trainer)"), "Checkpoints", "run")
+    cell = notebook.run(
+        "trainlab.simulate_gpu().start()\ntrainlab.lab(**scenes.hand_written('cuda'))"
+    )
+    camera.shoot("devices", cell, "Devices", "device-tree")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "docs" / "images")
+    parser.add_argument("--dark", action="store_true", help="use JupyterLab's dark theme")
+    options = parser.parse_args()
+    chromium = find_chromium() or sys.exit("Chromium is not on PATH.")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        jupyterlab(Path(scratch), chromium) as server,
+        server.notebook(width=940, scale=1.5) as notebook,
+    ):
+        notebook.set_theme(dark=options.dark)
+        camera = Camera(notebook, options.folder)
+        real_example(notebook, camera)
+        small_faults(notebook, camera)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Grow the vocabulary, and keep the output layer, the config and the optimizer in step."""
+
+import functools
+from typing import Any
+
+import torch
+
+from trainlab.finding import Repair
+from trainlab.fixes import optimizer
+from trainlab.subject import Subject, anatomy
+
+
+def fit_to_tokenizer(subject: Subject) -> None:
+    _grow(subject, len(subject.tokenizer))
+
+
+def grow_to(rows: int) -> Repair:
+    return functools.partial(_grow, rows=rows)
+
+
+def _grow(subject: Subject, rows: int) -> None:
+    model: Any = subject.model
+    before = dict(model.named_parameters(remove_duplicate=False))
+    head = anatomy.output_head(model)
+    if (bias := getattr(head, "bias", None)) is not None:
+        # Resizing the backbone alone grows a tied weight, and then nothing would grow its bias.
+        bias.grad, bias.data = None, _with_rows(bias.data, anatomy.row_count(head))
+        head.out_features = anatomy.row_count(head)
+    table = anatomy.token_table(model)
+    old_table = table.weight
+    tied = head is not None and head.weight is old_table
+    anatomy.base_of(model).resize_token_embeddings(rows)
+    if tied:  # also where the user tied them by hand, and the config does not say so
+        anatomy.output_head(model).weight = anatomy.token_table(model).weight
+    after = dict(model.named_parameters(remove_duplicate=False))
+    for weight in after.values():
+        if weight.grad is not None and weight.grad.shape != weight.shape:
+            weight.grad = None
+    if subject.optimizer is not None:
+        renewed = {id(old): after[name] for name, old in before.items() if name in after}
+        optimizer.follow(subject.optimizer, renewed)
+        _grow_state(subject.optimizer)
+
+
+def _grow_state(live: torch.optim.Optimizer) -> None:
+    """Old rows keep their moments, and new rows start from none."""
+    for weight, state in list(live.state.items()):
+        arrays = {key: x for key, x in state.items() if torch.is_tensor(x) and x.ndim}
+        if all(x.ndim == weight.ndim and x.shape[1:] == weight.shape[1:] for x in arrays.values()):
+            state.update({key: _with_rows(x, len(weight)) for key, x in arrays.items()})
+        elif all(x.shape[:1] != weight.shape[:1] for x in arrays.values()):  # factored or packed
+            del live.state[weight]
+
+
+def _with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    if len(tensor) >= rows:
+        return tensor if len(tensor) == rows else tensor[:rows].clone()
+    return torch.cat([tensor, tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])])

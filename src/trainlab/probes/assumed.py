@@ -1,0 +1,40 @@
+"""What a batch would look up, going by the usual names, when the model cannot be run."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainlab.facts.data import IGNORED
+from trainlab.facts.setup import Model, Table
+from trainlab.facts.trace import DryRun, IndexKind, Lookup
+
+_MOST_BAD = 32
+
+
+def assumed_lookups(model: Model | None, run: DryRun) -> tuple[Lookup, ...]:
+    return tuple(_lookups(model, run)) if model else ()
+
+
+def _lookups(model: Model, run: DryRun) -> Iterator[Lookup]:
+    classes = model.head or (Table(model.kind, model.classes) if model.classes else None)
+    for field, array in run.batch.items():
+        if array.values is None or "int" not in array.dtype:
+            continue
+        if field in ("input_ids", "decoder_input_ids") and model.tokens:
+            yield from _lookup(model.tokens, "token", field, array.values)
+        if field == "labels" and classes:
+            yield from _lookup(classes, "label", field, array.values[array.values != IGNORED])
+        if field == "input_ids" and model.positions:
+            offset = model.positions.offset
+            places = np.arange(array.shape[-1]) + offset
+            yield from _lookup(model.positions, "position", field, places, offset)
+
+
+def _lookup(
+    table: Table, kind: IndexKind, field: str, ids: np.ndarray, offset: int = 0
+) -> Iterator[Lookup]:
+    if ids.size:
+        bad = tuple(np.unique(ids[(ids < 0) | (ids >= table.rows)])[:_MOST_BAD].tolist())
+        ignored = IGNORED if kind == "label" else None
+        low, high = int(ids.min()), int(ids.max())
+        yield Lookup(table.name, table.rows, kind, field, low, high, offset, bad, ignored)

@@ -1,0 +1,66 @@
+"""List every tensor of the model, the optimizer and a batch, with its device."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from trainlab import simulated_gpu
+from trainlab.facts.devices import DeviceMap, Owner, Placed
+from trainlab.facts.trace import DryRun, Failure
+from trainlab.subject import Subject, anatomy
+from trainlab.subject.fields import describe
+
+
+def map_devices(subject: Subject, run: DryRun | None, failures: Sequence[Failure]) -> DeviceMap:
+    strays = {operand.origin for each in failures for operand in each.operands if operand.stray}
+    tensors = [*_of_model(subject), *_of_optimizer(subject), *_of_batch(subject, run)]
+    marked = (
+        dataclasses.replace(placed, stray=True) if placed.array.name in strays else placed
+        for placed in tensors
+    )
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = tuple(f"cuda:{index}" for index in range(count))
+    return DeviceMap(tuple(marked), gpus, simulated_gpu.is_simulating())
+
+
+def _of_model(subject: Subject) -> Iterator[Placed]:
+    if (model := subject.model) is None:
+        return
+    offloaded = anatomy.offloaded_modules(model)
+    owned: dict[Owner, Iterator[tuple[str, torch.Tensor]]] = {
+        "parameter": model.named_parameters(),
+        "buffer": model.named_buffers(),
+        "unregistered": iter(anatomy.unregistered_tensors(model).items()),
+    }
+    for owner, tensors in owned.items():
+        for name, tensor in tensors:
+            if not torch.nn.parameter.is_lazy(tensor):
+                away = tensor.is_meta and name.startswith(offloaded)
+                yield Placed(owner, describe(name, tensor, values=False), offloaded=away)
+
+
+def _of_optimizer(subject: Subject) -> Iterator[Placed]:
+    if subject.optimizer is None:
+        return
+    names = {id(x): name for name, x in subject.model.named_parameters()} if subject.model else {}
+    for index, (weight, state) in enumerate(subject.optimizer.state.items()):
+        if not (isinstance(weight, torch.Tensor) and isinstance(state, dict)):
+            continue
+        home = str(weight.device)
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor):
+                array = describe(f"{names.get(id(weight), index)}.{key}", value, values=False)
+                # Adam's step counter belongs on the CPU, and so do a paged optimizer's moments.
+                follows = value.ndim > 0 and key != "step" and not hasattr(value, "is_paged")
+                stray = follows and array.device != home
+                yield Placed("optimizer state", array, stray, belongs_on=home)
+
+
+def _of_batch(subject: Subject, run: DryRun | None) -> Iterator[Placed]:
+    for array in run.batch.values() if run else ():
+        if array.nbytes:
+            moved = subject.trainer is not None and subject.step is None
+            device = str(subject.trainer.args.device) if moved else array.device
+            device = "cuda:0" if device == "cuda" else device
+            yield Placed("batch", dataclasses.replace(array, device=device, values=None))

@@ -1,0 +1,82 @@
+"""Run one real batch through the user's collator, model, loss and backward pass."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+
+from trainlab.facts.trace import DryRun, Stage, Trace
+from trainlab.probes.failures import failure_from
+from trainlab.probes.rehearsal import rehearsal
+from trainlab.probes.tracing import Tracer
+from trainlab.skipping import CannotCheck
+from trainlab.subject import Subject, loops
+from trainlab.subject.fields import describe_fields
+from trainlab.subject.splits import Batch, Split, batch_of_one, has_batch_axis
+
+_MOST_RAW_ROWS = 256
+
+
+def dry_run(
+    subject: Subject, split: Split, rows: Batch, *, model: bool = True, training: bool | None = None
+) -> DryRun:
+    """Without `model`, stop after collating. `training` overrides the split's own mode."""
+    training = split.training if training is None else training
+    run = _attempt(subject, split, rows, model, training, hunt=False)
+    loss = run.trace.loss
+    if loss is not None and not math.isfinite(loss):
+        return _attempt(subject, split, rows, model, training, hunt=True)
+    return run
+
+
+def with_working_layout(subject: Subject, split: Split, first: DryRun) -> tuple[Split, DryRun]:
+    """Where batching is unknown and the first row failed, try the other reading of its axes."""
+    failure = first.trace.failure
+    if split.collator is not None or failure is None or failure.stage != "the forward pass":
+        return split, first
+    with rehearsal(subject):
+        had_axis = has_batch_axis(split.rows.fetch(first.rows)[0])
+    other = dataclasses.replace(split, collate=functools.partial(batch_of_one, add_axis=had_axis))
+    second = dry_run(subject, other, first.rows)
+    return (split, first) if second.trace.failure else (other, second)
+
+
+def _attempt(
+    subject: Subject, split: Split, rows: Batch, model: bool, training: bool, hunt: bool
+) -> DryRun:
+    run = DryRun(split.name, training, rows)
+    with rehearsal(subject) as snapshot:
+        stage: Stage = "reading rows"
+        try:
+            fetched = split.rows.fetch(rows)
+            if not fetched:
+                raise CannotCheck("the stream is empty: it gave no rows")
+            raw = tuple(map(describe_fields, fetched[:_MOST_RAW_ROWS]))
+            run = dataclasses.replace(run, rows=rows[: len(fetched)], raw=raw)
+            stage = "collating"
+            batch = split.collate(fetched)
+        except CannotCheck:
+            raise
+        except Exception as error:  # noqa: BLE001  It becomes a finding.
+            return dataclasses.replace(run, trace=Trace(failure=failure_from(error, stage)))
+        run = dataclasses.replace(run, batch=describe_fields(batch))
+        if not model:
+            return run
+        loops.set_up(subject, split, training)
+        tracer = Tracer(subject, snapshot, hunt=hunt)
+        tracer.feed(batch)
+        trace = tracer.traced(lambda: _step(subject, batch, training, tracer))
+        return dataclasses.replace(run, trace=trace)
+
+
+def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:
+    with torch.enable_grad():
+        loss = loops.loss_in(loops.run(subject, batch, training), subject)
+        if loss is None:
+            return
+        meant_to_train = subject.step is not None or subject.optimizer is not None
+        if training and not tracer.went_backward and (meant_to_train or loss.requires_grad):
+            loss.backward()
+        tracer.note_loss(loss)  # a gradient scaler multiplies the one that `backward` sees

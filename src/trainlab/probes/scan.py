@@ -1,0 +1,121 @@
+"""Scan a whole split: for its extremes, for the ids that do not fit, and for a histogram."""
+
+import contextlib
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainlab.facts.data import Column, Histogram, Offenders, TableUse
+from trainlab.probes.rehearsal import rehearsal
+from trainlab.probes.tallies import Summary, Tally, histogram
+from trainlab.skipping import CannotCheck
+from trainlab.subject import Subject
+from trainlab.subject.blocks import ArrowBlocks, Block, is_plain_arrow, row_blocks
+from trainlab.subject.fields import map_tensors
+from trainlab.subject.splits import Split
+
+ALWAYS_READ = 10_000  # rows, whatever the time budget
+
+
+class Scan:
+    """One split's numbers: as they are stored or, if `collated`, as each row is collated alone.
+
+    The first pass decides how far the scan goes, and later passes read the same rows.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        split: Split,
+        seconds: float,
+        *,
+        collated: bool = False,
+        on_rows: Callable[[int], None] = lambda rows: None,
+    ) -> None:
+        self._subject, self._split, self._seconds = subject, split, seconds
+        self._on_rows = on_rows
+        self.collated = collated
+        plain = is_plain_arrow(split.rows.dataset) and not collated
+        self._arrow = ArrowBlocks(split.rows.dataset) if plain else None
+        self.scanned = len(split.rows.dataset) if plain else 0
+        self.complete = plain
+        self.failed_rows: list[int] = []  # that raised when read or collated
+        self._limit: int | None = None
+        self.columns = self._summarise()
+        self._limit, self._on_rows = self.scanned, lambda rows: None
+
+    def outside(self, column: str, start: int, end: int, ignored: int | None) -> Offenders | None:
+        """The uses of values that are not in `range(start, end)`."""
+        tally = Tally()
+        with self._blocks(column) as blocks:
+            for block in blocks:
+                ids = block.values
+                if ids.size and (ids.min() < start or ids.max() >= end):
+                    tally.add_values(block, ((ids < start) | (ids >= end)) & (ids != ignored))
+        return tally.offenders(self._rows_at)
+
+    def longer(self, column: str, limit: int) -> Offenders | None:
+        tally = Tally()
+        with self._blocks(column) as blocks:
+            for block in blocks:
+                lengths = np.diff(block.offsets)
+                tally.add(block, np.flatnonzero(lengths > limit), lengths[lengths > limit])
+        return tally.offenders(self._rows_at)
+
+    def histogram(self, use: TableUse) -> Histogram:
+        with self._blocks(use.column) as blocks:
+            return histogram(blocks, use)
+
+    def _summarise(self) -> dict[str, Column]:
+        summaries: dict[str, Summary] = defaultdict(Summary)
+        with self._blocks() as blocks:
+            for block in blocks:
+                summaries[block.column].add(block)
+        return {
+            name: summary.column(name, self._rows_at)
+            for name, summary in summaries.items()
+            if summary.extremes
+        }
+
+    def _rows_at(self, stored: np.ndarray) -> np.ndarray:
+        return self._arrow.rows_at(stored) if self._arrow else stored
+
+    @contextlib.contextmanager
+    def _blocks(self, only: str | None = None) -> Iterator[Iterator[Block]]:
+        if self._arrow:
+            yield self._arrow.blocks(only)
+        else:
+            with rehearsal(self._subject):
+                yield row_blocks(self._rows(), only)
+
+    def _rows(self) -> Iterator[tuple[int, Any]]:
+        first_pass = self._limit is None
+        deadline = time.monotonic() + self._seconds
+        index = -1
+        try:
+            for index, row in enumerate(itertools.islice(self._split.rows, self._limit)):
+                if first_pass:
+                    if index >= ALWAYS_READ and time.monotonic() > deadline:
+                        return
+                    self.scanned = index + 1
+                    if index % 500 == 0:
+                        self._on_rows(index)
+                yield index, self._collate(index, row) if self.collated else row
+        except CannotCheck:
+            raise
+        except Exception:  # noqa: BLE001  A dry run of that row reports it.
+            self.failed_rows.append(index + 1)
+        else:
+            self.complete |= first_pass
+
+    def _collate(self, index: int, row: Any) -> Any:
+        try:
+            return self._split.collate([map_tensors(torch.clone, row)])
+        except Exception:  # noqa: BLE001  A dry run shows whether it fails in a real batch too.
+            self.failed_rows.append(index)
+            return {}

@@ -1,0 +1,217 @@
+"""Watch every torch call of a dry run.
+
+Hooks on modules would miss label ranges, `gather`, plain indexing and the offsets that models
+add to positions. A `TorchFunctionMode` sees them all.
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from trainlab.facts.trace import Array, Failure, LossCall, Operand, Stage, Trace, Weight
+from trainlab.probes import failures
+from trainlab.probes.tracing import events, gradients, lookups, losses
+from trainlab.probes.tracing.provenance import Provenance
+from trainlab.skipping import CannotCheck
+from trainlab.subject import Subject
+from trainlab.subject.fields import describe, describe_fields, fields_of, tensors_in
+from trainlab.subject.snapshot import Snapshot
+
+_MOST_LOSSES = 64
+
+
+class _OwnFault(BaseException):
+    """Carries a fault of trainlab's past the user's `except Exception`, and past the blame."""
+
+
+class _Raised(NamedTuple):
+    """The torch call that an exception came from."""
+
+    error: BaseException
+    operation: str
+    module: str | None
+    operands: list[tuple[str, torch.Tensor]]
+
+
+class Tracer(TorchFunctionMode):
+    """With `hunt`, every result is read, to find where the first NaN or infinity appears."""
+
+    def __init__(self, subject: Subject, snapshot: Snapshot, *, hunt: bool = False) -> None:
+        super().__init__()
+        self.stage: Stage = "the forward pass"
+        self.went_backward = False
+        self._subject, self._snapshot = subject, snapshot
+        self._provenance = Provenance(subject, snapshot)
+        self._lookups = lookups.Lookups(subject, self._provenance)
+        self._events = events.Events(self._provenance, hunt)
+        self._losses: list[LossCall] = []
+        self._loss: torch.Tensor | None = None
+        self._inputs: dict[str, Array] = {}
+        self._model_calls = 0
+        self._weights: tuple[Weight, ...] = ()
+        self._used: set[int] = set()
+        self._devices: set[str] = set()
+        self._fields_read: set[str] = set()
+        self._raised: _Raised | None = None
+
+    def feed(self, batch: Any) -> None:
+        """Tell the tracer that these tensors are the batch."""
+        tensors = {n: x for n, x in fields_of(batch).items() if isinstance(x, torch.Tensor)}
+        for name, tensor in tensors.items():
+            self._provenance.enters(name, tensor)
+        self._lookups.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        self._loss = loss.detach()
+
+    def traced(self, work: Callable[[], object]) -> Trace:
+        """Run the user's code, and report what it did, whether or not it raised."""
+        failure, stopped = None, False
+        if (model := self._subject.model) is not None:  # the rehearsal takes the hook away
+            model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+        try:
+            with self:
+                work()
+        except _OwnFault as fault:
+            raise fault.args[0] from None
+        except lookups.FarTooLong:
+            stopped = True
+        except CannotCheck:
+            raise
+        except Exception as error:  # noqa: BLE001  It becomes a finding.
+            failure = self._failure(error)
+        finally:
+            self._raised = None
+        loss = self._loss
+        return Trace(
+            inputs=self._inputs,
+            model_calls=self._model_calls,
+            lookups=self._lookups.found(failed=stopped or failure is not None),
+            losses=tuple(self._losses),
+            loss=None if loss is None or loss.is_meta else float(loss.float().mean()),
+            loss_shape=None if loss is None else tuple(loss.shape),
+            draws=tuple(self._events.draws),
+            cuts=tuple(self._events.cuts),
+            squeezes=tuple(self._events.squeezes),
+            non_finite=self._events.non_finite,
+            half_precision=self._events.half_precision,
+            weights=self._weights,
+            devices=frozenset(self._devices),
+            fields_read=frozenset(self._fields_read),
+            failure=failure,
+        )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = func.__self__.__name__
+            if name not in ("data", "T", "mT"):
+                return func(*args, **kwargs)
+        if name == "backward":
+            return self._backward(func, args, kwargs)
+        if name in lookups.OPERATIONS or name in losses.OPERATIONS:
+            args, kwargs = self._own(self._before, name, args, kwargs)
+        try:
+            if name == "binary_cross_entropy" and losses.outside_unit_range(args[:2]):
+                raise RuntimeError("all elements of input and target should be between 0 and 1")
+            result = func(*args, **kwargs)
+        except Exception as error:
+            operands = _named_tensors(func, args, kwargs)
+            self._raised = _Raised(error, name, self._provenance.module_name(), operands)
+            raise
+        self._own(self._after, name, args, kwargs, result, sys._getframe(1))
+        return result
+
+    @staticmethod
+    def _own(observe: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return observe(*arguments)
+        except Exception as error:
+            if failures.is_out_of_memory(error):
+                raise
+            raise _OwnFault(error) from error
+
+    def _before(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        is_loss = name in losses.OPERATIONS and len(list(tensors_in(args[:2]))) == 2
+        if is_loss and len(self._losses) < _MOST_LOSSES:
+            self._losses.append(losses.loss_call(name, args, kwargs, self._provenance))
+        if name in lookups.OPERATIONS and (is_loss or name not in losses.OPERATIONS):
+            return self._lookups.made_safe(name, args, kwargs)
+        return args, kwargs
+
+    def _after(self, name: str, args: Any, kwargs: Any, result: Any, caller: Any) -> None:
+        outputs = list(tensors_in([args[0] if name == "__setitem__" else result]))
+        if not outputs and name not in events.LEAVE_TORCH:
+            return
+        inputs = list(tensors_in([*args, *kwargs.values()]))
+        if not self.went_backward:
+            self._events.note(name, args, kwargs, inputs, outputs, caller)
+        self._provenance.derive(name, args, inputs, outputs)
+        for tensor in inputs:
+            origin = self._provenance.of(tensor)
+            if origin.resident and origin.learned:
+                self._used.add(id(tensor))
+                self._devices.add(str(tensor.device))
+            elif origin.fields and name not in ("to", "cuda"):
+                self._fields_read |= origin.fields
+
+    def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        before, self.stage = self.stage, "the backward pass"
+        if not self.went_backward:
+            self.note_loss(next(tensors_in(args)))
+        self.went_backward = True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            # Read now: the step may go on to clip or zero them.
+            self._weights = self._own(
+                gradients.weights_of, self._subject, self._snapshot, self._used
+            )
+        self.stage = before
+        return result
+
+    def _note_inputs(self, _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        self._model_calls += 1
+        if not self._inputs:
+            given = {f"[{index}]": part for index, part in enumerate(args)} | kwargs
+            self._inputs = describe_fields(given, values=False)
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = failures.failure_from(error, self.stage)
+        raised = self._raised
+        if raised is None or raised.error not in (error, error.__cause__):
+            return failure
+        operands = []
+        for argument, tensor in raised.operands:
+            origin = self._provenance.of(tensor)
+            operands.append(
+                Operand(
+                    describe(argument, tensor, values=False),
+                    origin.root,
+                    origin.name or argument,
+                    failures.variable_for(tensor, error),
+                    origin.made_at.line if origin.made_at else None,
+                    self._provenance.holder_of(origin),
+                    origin.learned,
+                )
+            )
+        marked = failures.with_strays(operands, raised.operation, failure.text)
+        return dataclasses.replace(
+            failure, module=raised.module, operation=raised.operation, operands=marked
+        )
+
+
+def _named_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    names = list(inspect.signature(func).parameters) if inspect.isfunction(func) else []
+    if "args" in names or len(names) < len(args):
+        names = ["input", *(f"argument {place + 2}" for place in range(len(args)))]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    return [(name, tensor) for name, value in arguments.items() for tensor in tensors_in([value])]

@@ -1,0 +1,91 @@
+"""The outcome of a check."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from trainlab import rules
+from trainlab.facts import Facts
+from trainlab.finding import Finding
+from trainlab.skipping import Skipped
+from trainlab.wording import counted
+
+FORMAT_VERSION = 1  # of `to_dict`
+
+
+class Report:
+    """`findings` come worst first, and a cause before its consequences.
+
+    `skipped` has each check that was not made, and why.
+    """
+
+    def __init__(
+        self,
+        findings: Iterable[Finding],
+        skipped: Iterable[Skipped] = (),
+        _facts: Facts | None = None,
+        _passed: Iterable[str] = (),
+        _seconds: float = 0.0,
+    ) -> None:
+        self.findings = list(findings)
+        self.skipped = list(skipped)
+        self._facts = _facts or Facts()
+        self._passed = tuple(_passed)
+        self._seconds = _seconds
+        self._views = rules.VIEWS
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return not self._errors()
+
+    def raise_for_errors(self) -> None:
+        """Raise a `RuntimeError` that holds every error finding, if there is one."""
+        if errors := self._errors():
+            head = f"trainlab found {counted(len(errors), 'error')}:"
+            raise RuntimeError("\n\n".join([head, *map(str, errors)]))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "findings": [
+                {
+                    "code": finding.code,
+                    "severity": finding.severity,
+                    "message": finding.message,
+                    "evidence": finding.evidence,
+                    "location": finding.location,
+                    "fix": finding.fix
+                    and {"code": finding.fix.code, "can_apply": finding.fix.can_apply},
+                }
+                for finding in self.findings
+            ],
+            "passed": list(self._passed),
+            "skipped": [skipped._asdict() for skipped in self.skipped],
+        }
+
+    def to_html(self) -> str:
+        """A whole page, with its pictures, that needs no other file."""
+        return self._render(page=True)
+
+    def _repr_html_(self) -> str:
+        return self._render(page=False)
+
+    def __str__(self) -> str:
+        passed = f"{counted(len(self._passed), 'check')} passed."
+        summary = [passed if self.findings else f"No findings: {passed}"]
+        if self._facts.devices and self._facts.devices.simulated:
+            summary.append("The GPU is simulated.")
+        summary += (f"not checked: {skipped}" for skipped in self.skipped)
+        return "\n\n".join([*map(str, self.findings), "\n".join(summary)])
+
+    __repr__ = __str__
+
+    def _errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    def _render(self, page: bool) -> str:
+        from trainlab.views.report import render  # only now is matplotlib needed
+
+        return render(self, page=page)

@@ -1,0 +1,259 @@
+"""Every tensor is where the computation is."""
+
+from collections.abc import Iterator
+
+from trainlab.facts import Facts
+from trainlab.facts.trace import Failure, Operand
+from trainlab.finding import Finding, Fix
+from trainlab.fixes import placement
+from trainlab.rules.phrases import means_to_train, raised, ran
+from trainlab.rules.rule import finding, rule
+from trainlab.wording import counted, listed, size, snippet
+
+
+@rule(
+    "every parameter has values",
+    "parameters-on-meta",
+    view="Devices",
+    needs=lambda facts: facts.devices,
+    crashes=True,
+)
+def meta(facts: Facts) -> Iterator[Finding]:
+    empty = [
+        placed.array.name
+        for placed in (facts.devices.tensors if facts.devices else ())
+        if placed.owner in ("parameter", "buffer")
+        if placed.array.device == "meta" and not placed.offloaded
+    ]
+    if empty:
+        yield finding(
+            "error",
+            "parameters-on-meta",
+            f"{counted(len(empty), 'tensor')} of the model {'is' if len(empty) == 1 else 'are'} on "
+            "the meta device, with a shape and no values",
+            f"The checkpoint did not fill {listed(empty, 3)}, or was copied into them, which does "
+            "nothing on meta.",
+            fix=Fix(
+                f"{facts.names.model}.load_state_dict(weights, assign=True)\n"
+                "# For a layer that has no saved weights: layer.to_empty(device=device), and then\n"
+                "# layer.reset_parameters()"
+            ),
+        )
+
+
+@rule(
+    "each operation's tensors are on one device",
+    "batch-on-wrong-device",
+    "model-on-wrong-device",
+    "unregistered-tensor",
+    "tensor-made-on-cpu",
+    "tensor-on-wrong-device",
+    view="Devices",
+    needs=lambda facts: ran(facts) and facts.devices and facts.devices.gpus,
+    crashes=True,
+)
+def meetings(facts: Facts) -> Iterator[Finding]:
+    for failure in [each for each in facts.failures if each.mixes_devices][:1]:
+        stray = next(operand for operand in failure.operands if operand.stray)
+        if stray.root == "unregistered" and stray.learned:
+            return  # a layer in a plain list has a rule of its own
+        home = max(
+            (operand for operand in failure.operands if not operand.stray),
+            key=lambda operand: operand.array.device != "cpu",
+        )
+        code, name, cause, fix = _cause(facts, stray, home.array.device)
+        yield finding(
+            "error",
+            code,
+            f"{name} is on {stray.array.device}, and the computation is on {home.array.device}",
+            cause,
+            meeting(failure, stray, home),
+            at=failure.line,
+            fix=fix,
+        )
+
+
+def meeting(failure: Failure, stray: Operand, home: Operand) -> str:
+    inside = f" in {failure.module}" if failure.module else ""
+    return (
+        f"They first meet at {str(failure.operation).strip('_')}{inside}: {stray.label} "
+        f"{stray.array.shape} on {stray.array.device} with {home.label} on {home.array.device}."
+    )
+
+
+def _cause(facts: Facts, stray: Operand, device: str) -> tuple[str, str, str, Fix]:
+    """The code, the culprit's name, the cause and the fix, by where the stray tensor began."""
+    model, origin, name = facts.names.model, stray.origin, stray.label
+    one_gpu = facts.devices is not None and set(facts.devices.of_model) <= {"cpu", device}
+    if stray.root == "unregistered":
+        owner, _, attribute = origin.rpartition(".")
+        plain = attribute.isidentifier()
+        code = f"self.register_buffer({attribute!r}, tensor, persistent=False)"
+        return (
+            "unregistered-tensor",
+            origin,
+            "It is a plain attribute, and model.to() moves only parameters and buffers.",
+            Fix(
+                f"{code}  # in {owner or 'the model'}'s __init__, not self.{attribute} = tensor",
+                placement.register_buffer(origin, device) if plain else None,
+            ),
+        )
+    on_cpu = facts.devices is not None and "cpu" in facts.devices.of_model
+    if stray.root in ("parameter", "buffer") and (on_cpu or stray.root == "buffer"):
+        whole = facts.devices is not None and facts.devices.of_model == ("cpu",)
+        return (
+            "model-on-wrong-device",
+            "the model" if whole else origin,
+            "The batch was moved and the model was not."
+            if whole
+            else "It was added or replaced after the rest of the model had moved.",
+            Fix(f"{model}.to({device!r})", placement.move_model(device) if one_gpu else None),
+        )
+    if stray.root == "outside" and stray.variable != origin and stray.holder:
+        return (
+            "tensor-on-wrong-device",
+            origin,
+            f"{stray.holder} is no part of the model, so nothing moved it.",
+            Fix(f"{stray.holder}.to({device!r})", placement.move(stray.holder, device)),
+        )
+    if stray.learned:
+        return (
+            "tensor-on-wrong-device",
+            name if stray.variable else "a layer's output",
+            "It has to be handed across to the device of the next step.",
+            Fix(f"{stray.variable or 'x'} = {stray.variable or 'x'}.to({device!r})"),
+        )
+    if stray.root == "batch":
+        field = origin if origin.startswith("[") else f"[{origin!r}]"
+        name = stray.variable or ("batch" if origin == "batch" else f"batch{field}")
+        movable = one_gpu and stray.array.device == "cpu" and all(x.movable for x in facts.data)
+        return (
+            "batch-on-wrong-device",
+            name,
+            "It comes from the batch, and a DataLoader leaves its batches on the CPU."
+            if stray.array.device == "cpu"
+            else "It comes from the batch, which was sent to another device than this part runs on.",
+            Fix(
+                f"{name} = {name}.to({device!r})",
+                placement.move_batches(device) if movable else None,
+            ),
+        )
+    if stray.root == "outside" and origin != stray.array.name:
+        return (
+            "tensor-on-wrong-device",
+            origin,
+            "It is neither in the model nor in the batch, so nothing moved it.",
+            Fix(f"{origin} = {origin}.to({device!r})", placement.move(origin, device)),
+        )
+    made = stray.root == "made"
+    return (
+        "tensor-made-on-cpu",
+        stray.variable or (f"the result of {origin}" if made else "a new tensor"),
+        f"{f'torch.{origin}' if made else 'Your code'} makes it anew in every call, with no device"
+        + (f", at {stray.made_at}" if stray.made_at else "."),
+        Fix(
+            f"torch.{origin}(..., device=x.device)  # where x is any tensor on {device}"
+            if made
+            else f"{name} = {name}.to({device!r})"
+        ),
+    )
+
+
+@rule(
+    "what needs the CPU is on the CPU",
+    "tensor-needed-on-cpu",
+    view="Devices",
+    needs=ran,
+    crashes=True,
+)
+def host_only(facts: Facts) -> Iterator[Finding]:
+    for failure in facts.failures:
+        to_numpy = failure.operation in ("numpy", "__array__")
+        if not (to_numpy or failure.operation == "_pack_padded_sequence") or not failure.operands:
+            continue
+        operand = failure.operands[-1]
+        name, device = operand.variable or "tensor", operand.array.device
+        inside = f" in {failure.line.function}" if failure.line else ""
+        if to_numpy and (device != "cpu" or "grad" in failure.text):
+            state = f"is on {device}" if device != "cpu" else "needs a gradient"
+            message = f"{name} {state} and is handed to NumPy{inside.replace(' in <module>', '')}"
+            code = f"{name}.detach().cpu().numpy()  # or stay in torch"
+        elif not to_numpy and device != "cpu":
+            message = f"{name} is on {device}, and packing wants its lengths on the cpu"
+            code = f"pack_padded_sequence(..., {name}.cpu(), ...)"
+        else:
+            continue
+        hook = failure.stage == "preprocess_logits_for_metrics"
+        yield finding(
+            "error",
+            "tensor-needed-on-cpu",
+            message,
+            "preprocess_logits_for_metrics gets each batch's tensors where they were computed. "
+            "Only compute_metrics gets arrays."
+            if hook
+            else raised(failure),
+            at=failure.line,
+            fix=Fix(code),
+        )
+        return
+
+
+@rule(
+    "the optimizer's state is where its parameters are",
+    "optimizer-state-on-wrong-device",
+    view="Devices",
+    needs=lambda facts: facts.devices and any(x.belongs_on for x in facts.devices.tensors),
+    crashes=True,
+)
+def optimizer_state(facts: Facts) -> Iterator[Finding]:
+    tensors = facts.devices.tensors if facts.devices else ()
+    if strays := [placed for placed in tensors if placed.belongs_on and placed.stray]:
+        kinds = dict.fromkeys(placed.array.name.rpartition(".")[2] for placed in strays)
+        optimizer = facts.names.optimizer
+        yield finding(
+            "error",
+            "optimizer-state-on-wrong-device",
+            f"the optimizer's state ({listed(kinds)}) is on {strays[0].array.device}, and its "
+            f"parameters are on {strays[0].belongs_on}",
+            "The state was made or loaded before the model moved, and model.to() leaves it behind.",
+            f"{counted(len(strays), 'tensor')} are affected, and the next optimizer step fails.",
+            fix=Fix(
+                f"{optimizer}.load_state_dict({optimizer}.state_dict())  # after model.to(device)",
+                placement.move_optimizer_state,
+            ),
+        )
+
+
+@rule(
+    "the GPU is in use",
+    "gpu-idle",
+    view="Devices",
+    needs=lambda facts: facts.devices and facts.devices.gpus and facts.devices.of_model,
+)
+def idle_gpu(facts: Facts) -> Iterator[Finding]:
+    devices = facts.devices
+    if (
+        devices is None
+        or devices.of_model != ("cpu",)
+        or (facts.training and facts.training.use_cpu)
+    ):
+        return
+    moved = any(trace.devices - {"cpu"} for trace in facts.traces)  # by the step itself
+    if moved or any(failure.mixes_devices for failure in facts.failures):
+        return
+    weights = sum(x.array.nbytes for x in devices.tensors if x.owner == "parameter")
+    yield finding(
+        "warning" if means_to_train(facts) else "note",
+        "gpu-idle",
+        f"the model is on the cpu while the GPU {devices.gpus[0]} is idle",
+        f"All {size(weights)} of its parameters are there. Nothing is raised: it is only slow.",
+        fix=Fix(
+            snippet(f"""
+                {facts.names.model}.to({devices.gpus[0]!r})
+                batch = batch.to({devices.gpus[0]!r})  # in the loop, unless it follows the model
+            """)
+        ),
+    )
+
+
+RULES = (meta, meetings, host_only, optimizer_state, idle_gpu)

@@ -1,0 +1,137 @@
+"""Evaluation finds the labels, and `compute_metrics` gets what it was written for."""
+
+from collections.abc import Iterator
+
+from trainlab.facts import Facts
+from trainlab.facts.evaluation import Evaluation
+from trainlab.facts.trace import Failure
+from trainlab.finding import Finding, Fix
+from trainlab.fixes import hooks, settings
+from trainlab.rules.eval_batches import outputs_are_cut
+from trainlab.rules.phrases import raised
+from trainlab.rules.rule import finding, rule
+from trainlab.wording import listed
+
+
+@rule(
+    "evaluation finds the labels",
+    "eval-labels-not-found",
+    view="Eval batches",
+    needs=lambda facts: facts.evaluations and facts.training and not facts.training.custom_evaluate,
+)
+def label_names(facts: Facts) -> Iterator[Finding]:
+    training, trainer = facts.training, facts.names.trainer
+    runs = [run for run in facts.dry_runs if not run.training and run.trace.loss is None]
+    if training is None or not runs or (runs[0].trace.failure and not training.custom_loss):
+        return
+    run = runs[0]
+    if not run.batch or all(name in run.batch for name in training.label_names or [""]):
+        return
+    fields = [call.target_field for each in facts.dry_runs for call in each.trace.losses]
+    targets = [field for field in dict.fromkeys(fields) if field and field in run.batch]
+    effect = "evaluate() reports no eval_loss"
+    effect += " and never calls compute_metrics." if training.computes_metrics else "."
+    if targets:
+        yield finding(
+            "error",
+            "eval-labels-not-found",
+            f"Trainer does not know that {listed(targets)} holds the labels: label_names is "
+            f"{list(training.label_names)}",
+            f'It looks for arguments of forward with "label" in their name. {effect}',
+            fix=Fix(
+                f"{trainer}.label_names = {targets}  # or label_names= in TrainingArguments",
+                settings.set_label_names(targets),
+            ),
+        )
+    elif training.computes_metrics or training.evaluates:
+        missing = [name for name in training.label_names if name not in run.batch]
+        yield finding(
+            "warning",
+            "eval-labels-not-found",
+            f"the {run.split} batches have no {listed(missing) or 'labels'}, so no loss is computed",
+            f"They hold {listed(run.batch)}. {effect}",
+            fix=Fix(
+                "# Add the labels to the eval data. If the loss needs none:\n"
+                f"{trainer}.label_names, {trainer}.can_return_loss = [], True"
+            ),
+        )
+
+
+@rule(
+    "compute_metrics runs on what it is given",
+    "padding-reaches-metrics",
+    "metrics-need-generation",
+    "metrics-input-mismatch",
+    view="Eval batches",
+    needs=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
+    crashes=True,
+)
+def metrics_input(facts: Facts) -> Iterator[Finding]:
+    for evaluation in facts.evaluations:
+        failure = evaluation.trace.failure
+        if failure and evaluation.cure and not outputs_are_cut(evaluation):
+            padded = evaluation.cure in ("padding", "label padding")
+            yield (_padding if padded else _wrong_form)(facts, evaluation, failure)
+            return
+
+
+def _padding(facts: Facts, evaluation: Evaluation, failure: Failure) -> Finding:
+    tokenizer = facts.tokenizer
+    in_predictions = evaluation.cure == "padding"
+    name = "predictions" if in_predictions else "labels"
+    pad = f"{facts.names.tokenizer}.pad_token_id"
+    decodes = "decode" in (failure.line.text if failure.line else "")
+    sure = in_predictions and decodes and tokenizer is not None and tokenizer.pad_id is not None
+    return finding(
+        "error",
+        "padding-reaches-metrics",
+        f"compute_metrics fails on the -100 in its {name}",
+        "No model predicts -100: Trainer pads with it when it joins batches of different lengths."
+        if in_predictions
+        else "It marks the labels that the loss skips, and is no token or class.",
+        f"{raised(failure)}. With -100 replaced, it runs.",
+        at=failure.line,
+        fix=Fix(
+            f"{name} = np.where({name} == -100, {pad}, {name})"
+            if decodes
+            else "keep = labels != -100  # then score predictions[keep] against labels[keep]",
+            hooks.clear_padding if sure else None,
+        ),
+    )
+
+
+def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Finding:
+    given = [array for array in evaluation.received if array.name.startswith("predictions")]
+    shown = listed(f"{array.dtype} {array.shape}" for array in given)
+    training, model = facts.training, facts.model
+    wants_ids = evaluation.cure == "token ids"
+    if wants_ids and training and model and model.generates and not model.causal:
+        code = f"{facts.names.trainer}.args.predict_with_generate = True"
+        if not training.seq2seq:
+            code = "Seq2SeqTrainer(args=Seq2SeqTrainingArguments(predict_with_generate=True), ...)"
+        return finding(
+            "error",
+            "metrics-need-generation",
+            "compute_metrics expects generated token ids and gets logits: predict_with_generate is off",
+            f"Its predictions are {shown}. Given ids, it runs.",
+            at=failure.line,
+            fix=Fix(
+                code,
+                settings.set_arguments(predict_with_generate=True) if training.seq2seq else None,
+            ),
+        )
+    first = "result.predictions[0]" if len(given) > 1 else "result.predictions"
+    return finding(
+        "error",
+        "metrics-input-mismatch",
+        "compute_metrics expects class ids and gets the logits"
+        if wants_ids
+        else "compute_metrics expects one array and gets a tuple of all the model's outputs",
+        f"Its predictions are {shown}.",
+        f"{raised(failure)}. Given {'their argmax' if wants_ids else 'the first alone'}, it runs.",
+        at=failure.line,
+        fix=Fix(f"predictions = {first}{'.argmax(-1)' if wants_ids else ''}"),
+    )
+
+
+RULES = (label_names, metrics_input)

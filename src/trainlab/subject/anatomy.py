@@ -1,0 +1,90 @@
+"""Find the parts of a model, and of what wraps it."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainlab.subject.reach import reach
+
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and the data-parallel wrappers."""
+    inner = model.module if isinstance(model, PARALLEL_WRAPPERS) else None
+    inner = model._modules.get("_orig_mod", inner)
+    return model if inner is None else unwrapped(inner)
+
+
+def base_of(model: Any) -> Any:
+    """The model inside a PEFT wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def forward_parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(base_of(model).forward).parameters)
+
+
+def token_table(model: Any) -> Any:
+    """The module that embeds token ids, if the model says which it is."""
+    return _layer(model, "get_input_embeddings")
+
+
+def output_head(model: Any) -> Any:
+    """The layer that scores the vocabulary, if the model says which it is."""
+    return _layer(model, "get_output_embeddings")
+
+
+def _layer(model: Any, getter: str) -> Any:
+    try:
+        layer = getattr(model, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        return None
+    return layer if isinstance(getattr(layer, "weight", None), torch.Tensor) else None
+
+
+def row_count(layer: Any) -> int:
+    """Read from the layer, since a quantised or sharded weight has another shape."""
+    weight = layer.weight
+    if type(weight) is nn.Parameter and weight.ndim == 2 and weight.numel():
+        return len(weight)
+    return getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", len(weight))
+
+
+def unregistered_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """What the model holds and `model.to()` does not move, by path within it."""
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    return {
+        path.removeprefix("."): thing
+        for path, thing in reach({"": model})
+        if isinstance(thing, torch.Tensor) and id(thing) not in registered and path[:1] in ".["
+    }
+
+
+def offloaded_modules(model: nn.Module) -> tuple[str, ...]:
+    """Prefixes of the tensors that accelerate keeps on `meta` and brings in for each call."""
+
+    def offloads(hook: Any) -> bool:
+        return bool(getattr(hook, "offload", False)) or any(
+            map(offloads, getattr(hook, "hooks", ()))
+        )
+
+    return tuple(
+        f"{name}." if name else ""
+        for name, module in model.named_modules()
+        if offloads(vars(module).get("_hf_hook"))
+    )
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, DeepSpeed or tensor parallelism left this process a part of each weight."""
+    return any(
+        hasattr(weight, "ds_id")
+        or hasattr(weight, "_is_flat_param")
+        or hasattr(weight, "placements")
+        for weight in model.parameters()
+    ) or any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules())

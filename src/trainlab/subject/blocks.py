@@ -1,0 +1,139 @@
+"""Read a dataset's numbers in blocks: Arrow data in its own buffers, other data row by row."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from trainlab.subject.fields import fields_of, numbers_in
+
+# Gathering a row through the indices costs about as much as scanning this many in place.
+_GATHER_COST = 40
+_ROWS_PER_BLOCK = 4096
+_VALUES_PER_BLOCK = 1 << 18
+_MISSING = np.array([np.nan])
+
+
+class Block(NamedTuple):
+    """One column of some stored rows. Row `i` holds `values[offsets[i] : offsets[i + 1]]`."""
+
+    column: str
+    values: np.ndarray
+    offsets: np.ndarray
+    stored: Sequence[int]  # each row's place in storage
+    shown: np.ndarray | None = None  # how often `select` or `filter` left each row; None: once
+
+
+def is_plain_arrow(dataset: Any) -> bool:
+    """Whether its rows are what its buffers hold, with no transform in between."""
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+
+
+class ArrowBlocks:
+    """`shuffle`, `filter` and splits leave the buffers as they are and add a table of indices."""
+
+    def __init__(self, dataset: datasets.Dataset) -> None:
+        self._dataset = dataset
+        self._indices: np.ndarray | None = None
+        if dataset._indices is not None and len(dataset) * _GATHER_COST >= len(dataset.data):
+            self._indices = dataset._indices.column(0).to_numpy().view(np.int64)
+
+    def blocks(self, only: str | None = None) -> Iterator[Block]:
+        dataset, shown = self._dataset, None
+        columns = dataset.format["columns"] or dataset.column_names
+        columns = [column for column in columns if only in (None, column)]
+        if self._indices is not None:
+            shown = np.zeros(len(dataset.data), np.uint16)
+            np.add.at(shown, self._indices, np.uint16(1))
+        if dataset._indices is None or shown is not None:
+            tables = [dataset.data.table]
+        else:
+            tables = dataset.with_format("arrow", columns=columns).iter(_ROWS_PER_BLOCK)
+        start = 0
+        for table in tables:
+            for column in columns:
+                yield from _arrow_blocks(column, table.column(column), start, shown)
+            start += len(table)
+
+    def rows_at(self, stored: np.ndarray) -> np.ndarray:
+        """The row numbers, as the user indexes them, of these places in storage."""
+        if self._indices is None:
+            return stored
+        if len(stored) == 1:
+            return np.flatnonzero(self._indices == stored[0])
+        return np.flatnonzero(np.isin(self._indices, stored))
+
+
+def _arrow_blocks(
+    column: str, chunks: pa.ChunkedArray, start: int, shown: np.ndarray | None
+) -> Iterator[Block]:
+    if not _holds_numbers(chunks.type):
+        return
+    for chunk in chunks.iterchunks():
+        for first in range(0, len(chunk), _ROWS_PER_BLOCK):
+            piece = chunk if len(chunk) <= _ROWS_PER_BLOCK else chunk.slice(first, _ROWS_PER_BLOCK)
+            end = start + len(piece)
+            times = None if shown is None else shown[start:end]
+            yield Block(column, *_flattened(piece), range(start, end), times)
+            start = end
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return _holds_numbers(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _flattened(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The innermost values, not copied unless some are null, and each row's place in them."""
+    array = getattr(array, "storage", array)
+    offsets = np.arange(len(array) + 1)
+    while pa.types.is_nested(array.type):
+        if isinstance(array, pa.FixedSizeListArray):
+            offsets = (offsets + array.offset) * array.type.list_size
+        else:
+            offsets = array.offsets.to_numpy()[offsets]
+        array = array.values
+    first, last = int(offsets[0]), int(offsets[-1])
+    return array.slice(first, last - first).to_numpy(zero_copy_only=False), offsets - first
+
+
+def row_blocks(rows: Iterable[tuple[int, Any]], only: str | None = None) -> Iterator[Block]:
+    """Blocks from numbered rows. A missing value reads as NaN, as it does in Arrow."""
+    pending: dict[tuple[str, str], dict[int, np.ndarray]] = defaultdict(dict)
+    held = 0
+    for index, row in rows:
+        for column, part in fields_of(row).items():
+            if only in (None, column):
+                values = _MISSING if part is None else numbers_in(part)
+                if values is not None:
+                    kind = values.dtype.kind if values.size else "empty"
+                    pending[column, kind][index] = values.ravel()
+                    held += values.size + 64
+        if held >= _VALUES_PER_BLOCK:
+            yield from _joined(pending)
+            pending.clear()
+            held = 0
+    yield from _joined(pending)
+
+
+def _joined(pending: dict[tuple[str, str], dict[int, np.ndarray]]) -> Iterator[Block]:
+    for (column, _), rows in pending.items():
+        offsets = np.cumsum([0, *map(len, rows.values())])
+        yield Block(column, np.concatenate(list(rows.values())), offsets, list(rows))
+
+
+def first_values(dataset: Any, count: int, omit: Sequence[str]) -> dict[str, list[Any]] | None:
+    """The first stored values by column, with no decoding or transform; None if not Arrow."""
+    if not isinstance(dataset, datasets.Dataset):
+        return None
+    table = dataset.data.table.slice(0, count)
+    return {
+        name: [{}] if pa.types.is_struct(column.type) else column.to_pylist()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if name not in omit
+    }

@@ -1,0 +1,171 @@
+"""A split: its rows, its collator, and the batches that can really be formed from it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch.utils import data as torch_data
+
+from trainlab.subject import Subject, trainer
+from trainlab.subject.fields import fields_of, map_tensors, numbers_in
+from trainlab.subject.rows import Stream, Table, rows_of
+
+Batch = tuple[int, ...]  # row numbers
+
+_ASSUMED_BATCH_SIZE = 4  # with a `collate_fn` and no loader
+_MOST_SAMPLED_BATCHES = 100_000
+_FREE_SAMPLERS = (
+    torch_data.RandomSampler,
+    torch_data.WeightedRandomSampler,
+    torch_data.DistributedSampler,
+)
+_VALIDATION = ("val", "dev", "eval")
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    name: str
+    training: bool
+    variable: str  # an expression for `original`
+    original: Any  # the dataset, before Trainer drops columns
+    rows: Table | Stream
+    collate: Callable[[list[Any]], Any]
+    collator: Any = None  # the user's own, inside whatever wraps it; None if batching is unknown
+    batch_size: int = 1
+    size_known: bool = False
+    shuffled: bool = False  # any rows can meet in a batch
+    drop_last: bool = False
+    sampled: tuple[Batch, ...] = field(default=(), repr=False)  # by a sampler of the user's own
+    loader: Any = None  # the user's DataLoader
+    kept_columns: list[str] | None = None  # None unless Trainer drops the others
+
+    @property
+    def batch_count(self) -> int | None:
+        if self.sampled or self.rows.count is None:
+            return len(self.sampled) or None
+        whole, rest = divmod(self.rows.count, self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def batch(self, index: int) -> Batch:
+        if self.sampled:
+            return self.sampled[index]
+        start = index * self.batch_size
+        end = start + self.batch_size
+        return tuple(range(start, end if self.rows.count is None else min(end, self.rows.count)))
+
+    def batches_with(self, rows: Iterable[int]) -> list[Batch]:
+        """Few batches, of the kind that training would form, that hold these rows."""
+        rows = list(dict.fromkeys(rows))
+        if self.sampled:
+            homes = (next((batch for batch in self.sampled if row in batch), ()) for row in rows)
+        elif self.shuffled:
+            groups = (
+                rows[at : at + self.batch_size] for at in range(0, len(rows), self.batch_size)
+            )
+            homes = (tuple(dict.fromkeys([*g, *self.batch(0)]))[: self.batch_size] for g in groups)
+        else:
+            indices = (row // self.batch_size for row in rows)
+            homes = (self.batch(i) for i in indices if i < (self.batch_count or i + 1))
+        return list(dict.fromkeys(filter(None, homes)))
+
+
+def datasets_of(subject: Subject) -> Iterator[tuple[str, bool | None, str, Any]]:
+    """Each split's name, whether it is for training (None: it is not used), variable and data."""
+    data, names = subject.data, subject.names
+    if isinstance(data, Mapping):
+        train = "train" if "train" in data else next(iter(data))
+        held_out = [name for name in data if str(name).startswith(_VALIDATION)] or ["test"]
+        for name in sorted(data, key=lambda name: name != train):
+            evaluated = name in held_out and subject.eval_data is None
+            role = True if name == train else False if evaluated else None
+            yield str(name), role, f"{names.data}[{name!r}]", data[name]
+    elif data is not None:
+        yield "train", True, names.data, data
+    if isinstance(subject.eval_data, Mapping):
+        for name, dataset in subject.eval_data.items():
+            yield f"eval_{name}", False, f"{names.eval_data}[{name!r}]", dataset
+    elif subject.eval_data is not None:
+        yield "eval", False, names.eval_data, subject.eval_data
+
+
+def split_of(subject: Subject, name: str, training: bool, variable: str, data: Any) -> Split:
+    """Call this inside a rehearsal: it runs the user's samplers and `get_train_dataloader`."""
+    split = functools.partial(Split, name, training)
+    if isinstance(data, torch_data.DataLoader):
+        return split(f"{variable}.dataset", data.dataset, loader=data, **_batching(data))
+    if subject.trainer is not None:
+        make_loader = trainer.train_loader if training else trainer.eval_loader
+        try:
+            batching = _batching(make_loader(subject.trainer, data))
+        except Exception as error:  # noqa: BLE001  The dry run raises it again, and reports it.
+            collate = functools.partial(_raise, error)
+            batching = {"rows": rows_of(data), "collate": collate, "collator": subject.collate_fn}
+        return split(variable, data, kept_columns=trainer.kept_columns(subject.trainer), **batching)
+    if (collate := subject.collate_fn) is not None:
+        return split(
+            variable, data, rows_of(data), collate, collate, _ASSUMED_BATCH_SIZE, shuffled=True
+        )
+    return split(variable, data, rows_of(data), batch_of_one)
+
+
+def _raise(error: Exception, _: object) -> NoReturn:
+    raise error
+
+
+def _batching(loader: Any) -> dict[str, Any]:
+    def collate(rows: list[Any]) -> Any:
+        batch = loader.collate_fn(rows if batches is not None else rows[0])
+        device = getattr(loader, "device", None)  # of a loader that accelerate prepared
+        return batch if device is None else map_tensors(lambda part: part.to(device), batch)
+
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    rows = rows_of(loader.dataset)
+    settings = {
+        "rows": rows,
+        "collate": collate,
+        "collator": trainer.users_collator(loader.collate_fn),
+        "size_known": True,
+    }
+    if batches is None:  # each row is a batch already
+        return settings
+    if type(batches) is torch_data.BatchSampler:
+        settings |= {"batch_size": batches.batch_size, "drop_last": batches.drop_last}
+        if isinstance(rows, Stream) or type(batches.sampler) is torch_data.SequentialSampler:
+            return settings
+        if isinstance(batches.sampler, _FREE_SAMPLERS):
+            return settings | {"shuffled": True}
+    sampled = tuple(
+        tuple(map(int, batch)) for batch in itertools.islice(batches, _MOST_SAMPLED_BATCHES)
+    )
+    return settings | {"sampled": sampled, "batch_size": max(map(len, sampled), default=1)}
+
+
+def batch_of_one(rows: list[Any], *, add_axis: bool | None = None) -> Any:
+    """One row as tensors, with a batch axis added unless it seems to have one."""
+    (row,) = rows
+    if add_axis is None:
+        add_axis = not has_batch_axis(row)
+
+    def convert(part: Any, outermost: bool = False) -> Any:
+        if isinstance(part, Mapping):
+            return {key: convert(value) for key, value in part.items()}
+        if outermost and isinstance(part, list | tuple) and len(fields_of(part)) > 1:
+            return tuple(map(convert, part))
+        if not isinstance(part, torch.Tensor):
+            if numbers_in(part) is None:
+                return [part] if add_axis else part
+            part = torch.as_tensor(part)
+        return part.unsqueeze(0) if add_axis else part
+
+    return convert(row, outermost=True)
+
+
+def has_batch_axis(row: Any) -> bool:
+    """Ids with two axes, or floats with four, and the same first axis throughout."""
+    arrays = [array for array in map(numbers_in, fields_of(row).values()) if array is not None]
+    if len({array.shape[:1] for array in arrays}) != 1:
+        return False
+    return arrays[0].ndim >= (4 if arrays[0].dtype.kind == "f" else 2)

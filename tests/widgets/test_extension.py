@@ -1,0 +1,66 @@
+"""`%load_ext trainlab` in a real IPython shell."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+from widgets import scenes
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell replaces it
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_line_magic("load_ext", "trainlab")
+    shell.user_ns["trainer"] = scenes.language_model(tmp_path, pad="[FILL]")
+    yield shell
+    shell.extension_manager.unload_extension("trainlab")
+    InteractiveShell.clear_instance()
+
+
+def displayed(shell, code, cell="first"):
+    with capture_output() as captured:
+        shell.run_cell(code, store_history=True, cell_id=cell)
+    return "".join(output.data["text/plain"] for output in captured.outputs)
+
+
+def test_a_failed_training_cell_is_explained(shell):
+    assert "token-id-out-of-range" in displayed(shell, "trainer.train()")
+
+
+@pytest.mark.parametrize("code", ["1 / 0", "def (", "raise KeyboardInterrupt", "x = 1"])
+def test_any_other_cell_shows_nothing(shell, code):
+    assert displayed(shell, code) == ""
+
+
+def test_unloading_removes_it(shell):
+    shell.run_line_magic("unload_ext", "trainlab")
+    assert displayed(shell, "trainer.train()") == ""
+
+
+def test_reloading_does_not_double_it(shell):
+    shell.run_line_magic("reload_ext", "trainlab")
+    assert displayed(shell, "trainer.train()").count("error[token-id-out-of-range]") == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "cell"),
+    [("pass", "first"), ("%unload_ext trainlab", "second"), ("other.train()", "second")],
+    ids=["run again", "unloaded", "replaced"],
+)
+def test_the_model_is_let_go_with_the_explanation(shell, tmp_path, code, cell):
+    shell.user_ns["other"] = scenes.language_model(tmp_path, pad="[FILL]")
+    model = weakref.ref(shell.user_ns["trainer"].model)
+    displayed(shell, "trainer.train()")
+    # Python and IPython hold the last traceback themselves, until another takes its place.
+    displayed(shell, "del trainer; 1 / 0", cell="unrelated")
+    gc.collect()
+    assert model() is not None
+    displayed(shell, code, cell)
+    gc.collect()
+    assert model() is None
