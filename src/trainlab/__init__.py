@@ -22,7 +22,9 @@ _HOMES = {
     "check": "api",
     "explain": "api",
     "lab": "api",
+    "load_ipython_extension": "extension",
     "simulate_gpu": "simulated_gpu",
+    "unload_ipython_extension": "extension",
 }
 
 
