@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 from trainlab import aftermath, rules
 from trainlab.diagnosis import Diagnosis, Options
 from trainlab.report import Report
+from trainlab.skipping import Skipped
 from trainlab.subject import given
 
 if TYPE_CHECKING:
@@ -78,7 +79,15 @@ def lab(*objects: object, view: str | None = None, **keywords: Unpack[Keywords])
 
 def explain(error: BaseException | None = None) -> Report:
     """Name the cause of a crash, from the objects in its traceback; by default the last crash."""
-    return aftermath.explain(error)
+    error = aftermath.last_error() if error is None else error
+    if error is None:
+        raise ValueError("Nothing has failed yet. To look before a run, use trainlab.check.")
+    if not isinstance(error, BaseException):
+        raise TypeError(f"explain takes an exception, not {type(error).__name__}.")
+    if not aftermath.concerns_training(error):
+        reason = "its traceback shows no Trainer, model, loader or optimizer at work"
+        return Report([], [Skipped(f"the {type(error).__name__}", reason)])
+    return aftermath.diagnose_crash(error).report
 
 
 def read_arguments(objects: Iterable[object], keywords: Keywords) -> tuple[given.Given, Options]:

@@ -19,7 +19,7 @@ from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck, Skipped
 from trainlab.subject import Subject, loops
-from trainlab.subject.run_history import UnreadableRun
+from trainlab.subject.run_folder import UnreadableRun
 from trainlab.subject.splits import datasets_of, split_of
 from trainlab.wording import clipped, counted
 
@@ -170,9 +170,10 @@ class Examination:
     def _evaluate(self, survey: Survey) -> Evaluation | None:
         if not survey.runs:
             return None
-        joined = self._subject.trainer.compute_metrics is not None
+        predict = self._subject.predicts
+        joined = predict or self._subject.trainer.compute_metrics is not None
         indices = evaluation.telling_batches(survey.split, survey.worst, joined)
-        evaluated = evaluation.evaluate(self._subject, survey.split, indices)
+        evaluated = evaluation.evaluate(self._subject, survey.split, indices, predict=predict)
         if joined and evaluated.trace.sound and not evaluated.metrics_known:
             self._skip("compute_metrics", "it seems to need the whole set, or your own evaluate")
         return evaluated
@@ -201,7 +202,7 @@ class Examination:
     def _skip_what_was_left_out(self, facts: Facts) -> None:
         if any(failure.out_of_memory for failure in facts.failures):
             self._skip("dry run", "it ran out of memory")
-        if any(data.collator is None for data in facts.data):
+        if any(survey.split.improvised for survey in self.surveys.values()):
             self._skip("collation", "batching is unknown: pass a DataLoader or collate_fn=")
         runs = [run for run in facts.training_runs if run.trace.sound]
         if facts.loop and runs and not any(run.trace.weights for run in runs):

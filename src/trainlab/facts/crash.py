@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from trainlab.facts.trace import Failure
+
+# For weights that could not be loaded: each key's shape in the file, then in the model.
+Mismatched: TypeAlias = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -14,8 +18,7 @@ class Crash:
     cuda_lost: bool = False  # a device-side assert: no CUDA tensor can be read any more
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes by holder, if it ran out
     batch_shape: tuple[int, ...] = ()
-    # For a `load_state_dict` that refused: each key's shape in the file, then in the model.
-    mismatched: Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]] = field(default_factory=dict)
+    mismatched: Mismatched = field(default_factory=dict)
 
     @property
     def hindrance(self) -> str | None:

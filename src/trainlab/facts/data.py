@@ -8,6 +8,7 @@ from trainlab.facts.trace import Array, IndexKind
 from trainlab.source import Line
 
 IGNORED = -100  # the label that losses leave out
+FAILING = "failing"  # the name of a split that is the one batch found in a traceback
 
 
 class Extreme(NamedTuple):

@@ -34,7 +34,7 @@ def dry_run(
 def with_working_layout(subject: Subject, split: Split, first: DryRun) -> tuple[Split, DryRun]:
     """Where batching is unknown and the first row failed, try the other reading of its axes."""
     failure = first.trace.failure
-    if split.collator is not None or failure is None or failure.stage != "the forward pass":
+    if not split.improvised or failure is None or failure.stage != "the forward pass":
         return split, first
     with rehearsal(subject):
         had_axis = has_batch_axis(split.rows.fetch(first.rows)[0])

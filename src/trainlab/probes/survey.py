@@ -90,6 +90,7 @@ class Survey:
         split, loader, model = self.split, self.split.loader, self._subject.model
         # Packing wants its lengths on the CPU, so a recurrent model's batch cannot move whole.
         recurrent = model and any(isinstance(x, torch.nn.RNNBase) for x in model.modules())
+        lasting = loader is not None and "(" not in split.variable  # not made anew by the loop
         return Data(
             name=split.name,
             training=split.training,
@@ -100,8 +101,7 @@ class Survey:
             batch_size=split.batch_size if split.size_known else None,
             drop_last=split.drop_last,
             collator=split.collator and name_of(split.collator),
-            movable=loader is not None
-            and not (loader.num_workers or loader.pin_memory or recurrent),
+            movable=lasting and not (loader.num_workers or loader.pin_memory or recurrent),
             columns={k: v for scan in reversed(self.scans) for k, v in scan.columns.items()},
             dropped=self._dropped(),
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
-from trainlab.facts.data import Data, Offenders
+from trainlab.facts.data import FAILING, Data, Offenders
 from trainlab.facts.trace import DryRun, Failure
 from trainlab.wording import counted, listed
 
@@ -30,12 +30,16 @@ def rows_of(data: Data) -> str:
 
 def in_rows(offenders: Offenders, data: Data) -> str:
     """`1,987 of 2,000 train rows, first in row 0`."""
+    if data.name == FAILING:
+        return "the batch that failed"
     first = "first in" if offenders.row_count > 1 else "in"
     return f"{offenders.row_count:,} of {rows_of(data)}, {first} row {offenders.rows[0]:,}"
 
 
 def batch_of(run: DryRun) -> str:
     """`train rows 0, 1, 2 and 3`."""
+    if run.split == FAILING:
+        return "the rows that failed"
     return f"{run.split} {'row' if len(run.rows) == 1 else 'rows'} {listed(run.rows)}"
 
 
@@ -45,7 +49,10 @@ def raised(failure: Failure) -> str:
 
 def can_edit_data(facts: Facts) -> bool:
     """Whether a fix can give the Trainer changed copies of its datasets."""
-    return facts.loop == "trainer" and all(data.arrow for data in facts.data)
+    held = f"{facts.names.trainer}."
+    return facts.loop == "trainer" and all(
+        data.arrow and data.variable.startswith(held) for data in facts.data
+    )
 
 
 def for_each_split(facts: Facts, call: str) -> str:

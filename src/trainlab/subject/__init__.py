@@ -30,6 +30,8 @@ class Subject:
     step: Callable[[Any], Any] | None = None
     run_dir: Path | None = None  # only as given: a Trainer's own is `trainer.args.output_dir`
     names: Names = field(default_factory=Names)
+    replayed: bool = False  # from a traceback, where data with no loader is a list of batches
+    predicts: bool = False  # `trainer.predict` is what the user ran
 
     def snapshot(self) -> Snapshot:
         kinds = ("model", "optimizer", "step", "collate_fn", "trainer", "data", "eval_data")

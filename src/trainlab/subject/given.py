@@ -38,6 +38,8 @@ class Given:
 
     objects: Mapping[str, Any]
     variables: Mapping[str, str] = field(default_factory=dict)
+    replayed: bool = False
+    predicts: bool = False
 
     def subject(self) -> Subject:
         """Read afresh each time, since training and fixes replace what a Trainer holds."""
@@ -48,14 +50,18 @@ class Given:
             live["model"] = anatomy.unwrapped(live["model"])
         while hasattr(live.get("optimizer"), "optimizer"):
             live["optimizer"] = live["optimizer"].optimizer
-        if "trainer" in self.variables:
-            names = dataclasses.replace(names, **self._through_trainer(found))
-        return Subject(**live, run_dir=self.objects.get("run_dir"), names=names)
+        return Subject(
+            **live,
+            run_dir=self.objects.get("run_dir"),
+            names=dataclasses.replace(names, **self._through_trainer(found)),
+            replayed=self.replayed,
+            predicts=self.predicts,
+        )
 
     def _through_trainer(self, found: list[tuple[str, str, Any]]) -> dict[str, str]:
         # A fix to the data must reach the Trainer, not only the variable that it was made from.
         return {
-            kind: self.variables["trainer"] + path.removeprefix("trainer")
+            kind: self.variables.get("trainer", "trainer") + path.removeprefix("trainer")
             for kind, path, _ in found
             if path.startswith("trainer.") and (kind not in self.variables or "data" in kind)
         }
@@ -72,7 +78,8 @@ def gather(
         if kind is None:
             raise TypeError(
                 f"trainlab cannot tell what this {type(thing).__name__} is for. Pass a Trainer, "
-                f"model, tokenizer, dataset, optimizer or folder, or name it: {', '.join(EXPECTED)}."
+                f"model, tokenizer, dataset, optimizer or folder, or name it: "
+                f"{', '.join(EXPECTED)}."
             )
         if kind == "data" and kind in objects:
             kind = "eval_data"
@@ -85,11 +92,15 @@ def gather(
         _validate(kind, thing)
     if "run_dir" in objects:
         objects["run_dir"] = locate(objects["run_dir"])
-    found = _completed(objects)
-    for kind, path, thing in found:
+    for kind, path, thing in _completed(objects):
         if "data" in kind:
             _require_rows(path, thing)
+    return named(objects, namespaces)
+
+
+def named(objects: Mapping[str, Any], namespaces: Iterable[Mapping[str, Any]] | None) -> Given:
     known = {id(thing): name for name, thing in reversed(list(variables(namespaces)))}
+    found = _completed(objects)
     return Given(objects, {kind: known[id(x)] for kind, _, x in found if id(x) in known})
 
 

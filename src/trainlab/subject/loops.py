@@ -49,7 +49,7 @@ def set_up(subject: Subject, split: Split, training: bool) -> None:
         return
     if not (training and model.training):  # layers that the user keeps in eval mode stay so
         model.train(training)
-    if split.collator is None:  # a batch of one is trainlab's choice, not the user's
+    if split.improvised:  # a batch of one is trainlab's choice, not the user's
         for module in model.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()

@@ -1,7 +1,9 @@
 """A split: its rows, its collator, and the batches that can really be formed from it."""
 
+import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -41,6 +43,11 @@ class Split:
     sampled: tuple[Batch, ...] = field(default=(), repr=False)  # by a sampler of the user's own
     loader: Any = None  # the user's DataLoader
     kept_columns: list[str] | None = None  # None unless Trainer drops the others
+
+    @property
+    def improvised(self) -> bool:
+        """Whether trainlab makes a batch of each row, for want of the user's own batching."""
+        return self.collator is None and not self.size_known
 
     @property
     def batch_count(self) -> int | None:
@@ -96,6 +103,8 @@ def split_of(subject: Subject, name: str, training: bool, variable: str, data: A
     split = functools.partial(Split, name, training)
     if isinstance(data, torch_data.DataLoader):
         return split(f"{variable}.dataset", data.dataset, loader=data, **_batching(data))
+    if subject.replayed and (subject.trainer is None or training):
+        return split(variable, data, rows_of(data), operator.itemgetter(0), size_known=True)
     if subject.trainer is not None:
         make_loader = trainer.train_loader if training else trainer.eval_loader
         try:
@@ -118,8 +127,10 @@ def _raise(error: Exception, _: object) -> NoReturn:
 def _batching(loader: Any) -> dict[str, Any]:
     def collate(rows: list[Any]) -> Any:
         batch = loader.collate_fn(rows if batches is not None else rows[0])
-        device = getattr(loader, "device", None)  # of a loader that accelerate prepared
-        return batch if device is None else map_tensors(lambda part: part.to(device), batch)
+        if device := getattr(loader, "device", None):  # of a loader that accelerate prepared
+            with contextlib.suppress(RuntimeError):  # after a device-side assert, nothing moves
+                return map_tensors(lambda part: part.to(device), batch)
+        return batch
 
     batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
     rows = rows_of(loader.dataset)
