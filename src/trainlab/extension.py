@@ -45,8 +45,9 @@ class _Explainer:
         self.close()
         screen, report = Screen(diagnosis), diagnosis.report
         self._screen = weakref.ref(screen)
-        host.show(screen.widget, html=render(report, page=False), text=str(report))
         host.close_with_cell(screen.close, cell)
+        host.close_with_display(screen.close, screen.widget)
+        host.show(screen.widget, html=render(report, page=False), text=str(report))
 
 
 _explainers: dict[Any, _Explainer] = {}  # by shell

@@ -8,7 +8,8 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from shutil import which
 
@@ -109,11 +110,27 @@ class Notebook:
             [name, arguments],
         )
 
+    def wait_until(self, holds: Callable[[], object]) -> None:
+        """For what Playwright cannot wait on, such as a file that the kernel writes."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not holds():
+            assert time.monotonic() < deadline, "The condition never held."
+            self.page.wait_for_timeout(100)
+
     def set_theme(self, *, dark: bool) -> None:
         self.command("apputils:change-theme", theme=f"JupyterLab {'Dark' if dark else 'Light'}")
         light = str(not dark).lower()
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-light", light)
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def reopen_with_no_state(self) -> None:
+        """As on the next day: the file is as it was saved, and its kernel's widgets are gone."""
+        self.command("docmanager:save")
+        self.page.evaluate(
+            "() => jupyterapp.shell.currentWidget.sessionContext.session.kernel.restart()"
+        )
+        self.page.reload()
+        _wait_for_kernel(self.page)
 
     def saved(self) -> dict:
         self.command("docmanager:save")
@@ -150,17 +167,7 @@ class JupyterLab:
             page.goto(
                 f"{self._url}lab/workspaces/{name}/tree/{name}/test.ipynb?token={self._token}"
             )
-            page.wait_for_function(
-                """() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel
-                    ?.connectionStatus == "connected" """
-            )
-            page.evaluate(
-                """async () => {
-                    await jupyterapp.restored;
-                    await jupyterapp.shell.currentWidget.sessionContext.ready;
-                    jupyterapp.shell.collapseLeft();
-                }"""
-            )
+            _wait_for_kernel(page)
             try:
                 yield Notebook(page, path)
             finally:
@@ -176,8 +183,12 @@ def jupyterlab(folder: Path, chromium: str) -> Iterator[JupyterLab]:
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", "--port=0", f"--ServerApp.root_dir={root}"),
-        *("--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"),
+        "--LabApp.expose_app_in_browser=True",
     ]
+    if not version("jupyterlab").startswith(
+        "3."
+    ):  # the front end of ipywidgets 7 has no such option
+        command.append("--LabApp.extension_manager=readonly")
     environment = os.environ | _private_settings(folder) | {"JUPYTER_TOKEN": token}
     with (
         (folder / "server.log").open("w") as log,
@@ -189,6 +200,20 @@ def jupyterlab(folder: Path, chromium: str) -> Iterator[JupyterLab]:
                 yield JupyterLab(browser, _address(server, folder), token, root)
         finally:
             server.terminate()
+
+
+def _wait_for_kernel(page: Page) -> None:
+    page.wait_for_function(
+        """() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel
+            ?.connectionStatus == "connected" """
+    )
+    page.evaluate(
+        """async () => {
+            await jupyterapp.restored;
+            await jupyterapp.shell.currentWidget.sessionContext.ready;
+            jupyterapp.shell.collapseLeft();
+        }"""
+    )
 
 
 def _private_settings(folder: Path) -> dict[str, str]:

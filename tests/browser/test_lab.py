@@ -2,8 +2,12 @@
 
 import json
 
+import nbconvert
 import pytest
+import transformers
 from playwright.sync_api import expect
+from widgets import scenes
+from widgets.driver import VIEWS
 
 pytestmark = pytest.mark.browser
 
@@ -11,6 +15,17 @@ SET_UP = """
 import trainlab
 from widgets import scenes
 trainer = scenes.language_model("run", pad={pad!r})
+"""
+
+STALLING = """
+import pathlib, time, torch, trainlab
+
+model = torch.nn.Linear(2, 1)
+def step(batch):
+    while pathlib.Path("stall").exists():
+        pathlib.Path("stalled").touch()
+        time.sleep(0.05)
+    return model(batch).sum()
 """
 
 
@@ -32,7 +47,7 @@ def test_every_view_opens_and_a_fix_lets_training_finish(notebook):
     expect(cell.part("fields")).to_contain_text("rows 4, 5, 6 and 7")
 
     cell.open("Findings")
-    cell.button("Apply fix").press("Enter")
+    cell.button("Apply fix").click()
     expect(cell.part("outcome")).to_contain_text("token-id-out-of-range is gone")
     cell.open("Gradients")
     expect(cell.part("gradient-tree")).to_contain_text("transformer")
@@ -45,13 +60,44 @@ def test_every_view_opens_and_a_fix_lets_training_finish(notebook):
     cell.open("Checkpoints")
     expect(cell.part("run")).to_contain_text("step 6 of 6")
     expect(cell.lab.locator("svg")).to_contain_text("best, and the weights in memory")
-    assert cell.lab.evaluate("lab => lab.scrollWidth <= lab.clientWidth")
+
+    notebook.page.set_viewport_size({"width": 700, "height": 1400})
+    for view in VIEWS:
+        cell.open(view)
+        expect(cell.part("progress")).to_be_hidden()
+        assert cell.lab.evaluate("lab => lab.scrollWidth <= lab.clientWidth"), view
+    expect(cell.output.locator('[data-mime-type^="application/vnd.jupyter.std"]')).to_have_count(0)
+
+
+def test_the_picker_and_the_lab_work_by_keyboard_alone(notebook):
+    notebook.run(SET_UP.format(pad="[FILL]") + "other = scenes.language_model('other')")
+    cell = notebook.run("trainlab.lab()")
+    keyboard = notebook.page.keyboard
+
+    def press(label, key):
+        button = cell.output.get_by_role("button", name=label, exact=True)
+        expect(button).to_be_visible()
+        for _ in range(20):
+            if button.evaluate("button => button === document.activeElement"):
+                break
+            keyboard.press("Tab")
+        expect(button).to_be_focused()
+        keyboard.press(key)
+
+    cell.output.get_by_label("trainer", exact=True).focus()
+    press("Open the lab", "Enter")
+    press("Embeddings", "Space")
+    expect(cell.part("bad-ids")).to_contain_text("[FILL]")
+    press("Apply fix", "Enter")
+    expect(cell.part("outcome")).to_contain_text("is gone")
 
 
 def test_a_token_stays_text_in_the_lab_and_in_the_saved_notebook(notebook):
-    for pad in ("<img src=x onerror=window.ran=1>", "$a_b_c$"):
+    pads = ("<img src=x onerror=window.ran=1>", "$a_b_c$")
+    labs = {}
+    for pad in pads:
         notebook.run(SET_UP.format(pad=pad))
-        cell = notebook.run("trainlab.lab(trainer)")
+        cell = labs[pad] = notebook.run("trainlab.lab(trainer)")
         for view, part in (
             ("Findings", "finding"),
             ("Embeddings", "bad-ids"),
@@ -61,55 +107,73 @@ def test_a_token_stays_text_in_the_lab_and_in_the_saved_notebook(notebook):
             expect(cell.part(part).first).to_contain_text(pad)
         static = notebook.run("trainlab.check(trainer)")
         expect(static.output.locator('[data-test="bad-ids"]')).to_contain_text(pad)
-
-    # Once this has been typeset, MathJax has had its chance at everything above.
     notebook.run("from IPython.display import HTML\nHTML('$x_1$')")
-    expect(notebook.page.locator(".jp-OutputArea mjx-container").first).to_be_attached()
-    expect(notebook.page.locator(".trainlab mjx-container, .trainlab img")).to_have_count(0)
-    assert notebook.page.evaluate("window.ran") is None
+
+    def expect_nothing_interpreted():
+        # Once the last cell has been typeset, MathJax has had its chance at everything above.
+        formulas = ":is(mjx-container, .MathJax, .MathJax_CHTML)"
+        expect(notebook.page.locator(f".jp-OutputArea {formulas}").first).to_be_attached()
+        expect(notebook.page.locator(f".trainlab {formulas}, .trainlab img")).to_have_count(0)
+        assert notebook.page.evaluate("window.ran") is None
+
+    expect_nothing_interpreted()
+    notebook.reopen_with_no_state()
+    for pad, cell in labs.items():
+        expect(cell.output.locator('[data-test="finding"]:visible')).to_contain_text(pad)
+    expect_nothing_interpreted()
 
     outputs = notebook.saved()["cells"][cell.index]["outputs"]
-    for form in ("text/html", "text/plain"):
-        assert "$a_b_c$" in json.dumps([each.get("data", {}).get(form) for each in outputs])
+    assert "$a_b_c$" in json.dumps([each.get("data", {}).get("text/plain") for each in outputs])
+    exported, _ = nbconvert.HTMLExporter().from_filename(notebook.path)
+    assert exported.count('data-code="token-id-out-of-range"') == 2 * len(pads)
+    assert "<img src" not in exported
 
 
-def test_a_failed_cell_is_explained_and_repaired(notebook):
-    notebook.run("%load_ext trainlab" + SET_UP.format(pad="[FILL]"))
-    unrelated = notebook.run("1 / 0", fails=True)
-    cell = notebook.run("trainer.train()", fails=True)
-    expect(cell.output).to_contain_text("IndexError")
-    expect(cell.part("bad-ids")).to_contain_text("[FILL]")
-    expect(unrelated.output.locator(".jp-OutputArea-child")).to_have_count(1)
+def test_long_work_shows_progress_and_can_be_interrupted(notebook):
+    stall, stalled = notebook.path.with_name("stall"), notebook.path.with_name("stalled")
 
-    cell.button("Apply fix").click()
-    expect(cell.part("outcome")).to_contain_text("is gone")
+    def interrupt_under(progress):
+        notebook.wait_until(stalled.exists)
+        expect(progress).to_be_visible()
+        notebook.command("notebook:interrupt-kernel")
+
+    notebook.run(STALLING)
+    stall.touch()
+    cell = notebook.add("trainlab.lab(model, data=[torch.ones(1, 2)], step=step)").start()
+    interrupt_under(cell.output.locator('[data-test="progress"]'))
+    cell.wait(fails=True)
+    expect(cell.output.locator('[data-test="progress"]')).to_have_count(0)
+
+    stall.unlink()
+    stalled.unlink()
     cell.start().wait()
-    expect(cell.output).to_contain_text("global_step=6")
-    expect(cell.output.locator(".trainlab")).to_have_count(0)
-
-
-def test_an_interrupt_stops_a_click_and_leaves_the_lab_usable(notebook):
-    cell = notebook.run("""
-import pathlib, time, torch, trainlab
-
-model = torch.nn.Linear(2, 1)
-def step(batch):
-    while pathlib.Path("stall").exists():
-        pathlib.Path("stalled").touch()
-        time.sleep(0.05)
-    return model(batch).sum()
-
-trainlab.lab(model, data=[torch.ones(1, 2)], step=step)
-""")
-    stall = notebook.path.with_name("stall")
     stall.touch()
     cell.button("Check again").click()
-    expect(cell.part("progress")).to_be_visible()
-    while not stall.with_name("stalled").exists():
-        expect(cell.part("progress")).to_be_visible()
-    notebook.command("notebook:interrupt-kernel")
+    interrupt_under(cell.part("progress"))
     expect(cell.part("notice")).to_contain_text("Interrupted")
 
     stall.unlink()
     cell.open("Gradients")
     expect(cell.part("gradient-tree")).to_contain_text("weight")
+
+
+def test_checkpoints_follow_a_job_in_another_process_and_overlay_a_run(notebook):
+    scenes.language_model(notebook.path.with_name("slower"), learning_rate=1e-4).train()
+    cell = notebook.add("import trainlab\ntrainlab.lab(run_dir='job', view='Checkpoints')")
+
+    class Look(transformers.TrainerCallback):
+        """The job runs here, and goes on only when the notebook's kernel has seen each save."""
+
+        def on_save(self, args, state, control, **_):
+            if state.global_step == args.save_steps:
+                cell.start().wait()
+            expect(cell.part("run")).to_contain_text(f"step {state.global_step} of 6")
+
+    job = scenes.language_model(notebook.path.with_name("job"))
+    job.add_callback(Look)
+    job.train()
+    expect(cell.lab).to_contain_text("3 checkpoints on disk")
+
+    cell.lab.get_by_label("another run").fill("slower")
+    cell.button("Overlay").click()
+    expect(cell.lab.locator("svg")).to_contain_text("slower")

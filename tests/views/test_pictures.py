@@ -38,7 +38,7 @@ def test_a_view_with_no_facts_says_what_to_pass(view):
 def test_embeddings_name_the_bad_id_with_its_text_count_and_rows():
     text = words(embeddings.picture(Facts(tables=(samples.table(),))))
     assert "1 id too large" in text
-    assert "50,257 [FILL] × 31,204 in 1,987 train rows: 0, 1, 2" in text
+    assert "50,257 [FILL] × 31,204 in 1,987 train rows: 0 · 1 · 2" in text
 
 
 def test_devices_say_where_they_meet_and_that_they_are_simulated():
@@ -52,7 +52,7 @@ def test_devices_filter_to_the_strays():
     found = samples.devices(samples.parameter_names(), stray="head.bias")
     assert "wte" in devices.tree(found)
     assert "wte" not in devices.tree(found, strays_only=True)
-    assert "head.bias" in devices.tree(found, strays_only=True)
+    assert "head.bias" in words(devices.tree(found, strays_only=True))
 
 
 def test_like_layers_fold_into_a_range_and_the_odd_one_stands_apart():
@@ -77,7 +77,7 @@ def test_checkpoints_mark_the_best_and_the_weights_in_memory():
     text = words(checkpoints.picture(samples.facts("eval_loss")))
     assert "best, and the weights in memory" in text
     assert "equal checkpoint-3000, the best" in text
-    assert "3 evaluations of all 200 rows gave 2.04 to 2.14" in text
+    assert "3 evaluations of all 200 rows gave eval_loss 2.04 to 2.14" in text
 
 
 def test_before_a_run_checkpoints_show_the_plan():

@@ -47,4 +47,6 @@ class Driver:
 
     @property
     def text(self):
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", self.markup)).split())
+        return " ".join(
+            html.unescape(re.sub(r"<[^>]*>", " ", self.markup.replace("<wbr>", ""))).split()
+        )

@@ -57,9 +57,14 @@ def language_model(folder, pad=None, **changes):
     torch.manual_seed(0)
     words = tokenizer()
     config = transformers.GPT2Config(
-        vocab_size=len(words), n_positions=32, n_embd=16, n_layer=4, n_head=2
+        vocab_size=len(words),
+        n_positions=32,
+        n_embd=16,
+        n_layer=4,
+        n_head=2,
+        bos_token_id=None,
+        eos_token_id=None,
     )
-    config.bos_token_id = config.eos_token_id = None
     if pad:
         words.add_special_tokens({"pad_token": pad})
     return transformers.Trainer(

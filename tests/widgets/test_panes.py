@@ -62,7 +62,7 @@ def test_eval_batches_follow_the_slider_and_probe_each_size_once(tmp_path):
 
 def test_batch_pages_to_the_last_and_lists_what_was_dropped(tmp_path):
     user = opened("Batch", scenes.language_model(tmp_path))
-    assert "dropped on the way dtype first values text" in user.text
+    assert "dropped on the way text str" in user.text
     user.set("split", "eval")
     user.set("batch", 99)
     assert "eval rows 16 and 17" in user.text

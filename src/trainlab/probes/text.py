@@ -29,7 +29,12 @@ def tokens(tokenizer: Any, ids: Iterable[int], fits: range | None = None) -> tup
 
 def batch_text(run: DryRun, tokenizer: Any, token_rows: int | None, seq2seq: bool) -> BatchText:
     """The batch's sequences of ids, each token with its mask and its label."""
-    grids = {name: array.values for name, array in run.batch.items() if _is_grid(array)}
+    # A row may hold several sequences, as in multiple choice.
+    grids = {
+        name: array.values.reshape(-1, array.shape[-1])
+        for name, array in run.batch.items()
+        if array.values is not None and _holds_sequences(array, run)
+    }
     fed = {x.field: x.rows for x in run.trace.lookups if x.kind == "token" and x.field in grids}
     target = next((x.target_field for x in run.trace.losses if x.target_field in grids), "labels")
     ignored = next((x.ignored for x in run.trace.losses if x.ignored is not None), IGNORED)
@@ -42,7 +47,7 @@ def batch_text(run: DryRun, tokenizer: Any, token_rows: int | None, seq2seq: boo
     for name in inputs:
         ids = grids[name]
         aligned = labels is not None and labels.shape == ids.shape and name != target
-        own = labels if aligned and (not seq2seq or name.startswith("decoder")) else None
+        own = labels if aligned and not seq2seq else None
         rows = fed.get(name, token_rows)
         sequences[name] = _marked(
             tokenizer, ids, _mask_for(name, grids), own, ignored, speaks, rows
@@ -50,11 +55,16 @@ def batch_text(run: DryRun, tokenizer: Any, token_rows: int | None, seq2seq: boo
     if labels is not None and (seq2seq or all(grids[x].shape != labels.shape for x in inputs)):
         reader = tokenizer if speaks or seq2seq else None
         sequences[target] = _marked(reader, labels, None, labels, ignored, speaks, None)
+    # A decoder's input only repeats the labels, so it comes after them.
+    sequences = dict(sorted(sequences.items(), key=lambda each: each[0].startswith("decoder")))
     return BatchText(run.split, run.rows, tuple(run.batch.values()), sequences)
 
 
-def _is_grid(array: Array) -> bool:
-    return len(array.shape) == 2 and "int" in array.dtype and array.values is not None
+def _holds_sequences(array: Array, run: DryRun) -> bool:
+    if "int" not in array.dtype or 0 in array.shape:
+        return False
+    nested = len(array.shape) > 2 and any(name.endswith("input_ids") for name in run.batch)
+    return len(array.shape) == 2 or nested
 
 
 def _mask_for(name: str, grids: Mapping[str, Any]) -> np.ndarray | None:

@@ -14,9 +14,9 @@ _MOST_CHECKPOINTS = 60
 
 
 def picture(facts: Facts) -> Markup:
-    if facts.run is None:
+    if facts.run is None and facts.noise is None:
         return hint("Pass trainer= or run_dir= (an output folder) to see a run's checkpoints.")
-    return history(facts.run, noise=facts.noise)
+    return history(facts.run or Run(), noise=facts.noise)
 
 
 def history(
@@ -28,14 +28,19 @@ def history(
 ) -> Markup:
     available = curves(run)
     curve = available.get(metric or "") or next(iter(available.values()), None)
-    scores = noise.scores.get(curve.name, ()) if noise and curve else ()
+    repeated = noise.scores if noise else {}
+    scored = curve.name if curve and curve.name in repeated else next(iter(repeated), "")
+    scores = repeated.get(scored, ())
     return fill(
         "checkpoints",
         run=run,
         curve=curve,
-        chart=curve_chart(run, metric, scores=scores, others=others),
+        chart=curve_chart(
+            run, metric, scores=scores if curve and curve.name == scored else (), others=others
+        ),
         listed=run.checkpoints[-_MOST_CHECKPOINTS:],
         noise=noise,
+        scored=scored,
         scores=scores,
         lacking=[
             name

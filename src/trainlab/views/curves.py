@@ -17,6 +17,7 @@ from trainlab.views.templating import visible
 _BUCKETS = 400  # about one to a pixel
 _MOST_MARKS = 80
 _LONGEST_LABEL = 32
+_STRIP = 0.1  # of the height that the curves take, for one line of text
 _LEGEND_WIDTH = 100  # in characters, of which an entry's line and gaps take about 6
 _DASHES = ("--", "-.", ":", (0, (6, 1, 1, 1, 1, 1)))
 # Shape and filling tell them apart, so that colour need not.
@@ -64,7 +65,7 @@ def curve_chart(
                 _line(axes, theirs, label, color=colour, linestyle=dashes, linewidth=1.4)
         _draw_checkpoints(axes, run, drawn)
         _draw_gaps(axes, curve)
-        axes.margins(x=0.03, y=0.12)
+        axes.margins(x=0.03, y=0.09)
         _draw_best(axes, run, drawn)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -137,36 +138,37 @@ def _draw_gaps(axes: Axes, curve: Curve) -> None:
 def _draw_best(axes: Axes, run: Run, curve: Curve) -> None:
     best = run.best.step if run.best else None
     held = run.in_memory.step if run.in_memory else None
+    marks = []
     if best is not None:
         own = run.best is None or run.best.metric in (None, curve.name)
         text = "best" if own else "the run's best"
         text += ", and the weights in memory" if held == best else ""
-        _point_at(axes, curve, best, text, marker="*", colour=chart.GOOD, lift=22)
+        marks.append((best, text, "*", chart.GOOD))
     if held is not None and held != best:
-        _point_at(axes, curve, held, "weights in memory", marker="D", colour=chart.INK, lift=38)
+        marks.append((held, "weights in memory", "D", chart.INK))
+    # Each label gets a strip of its own above the curves, where it can hide none of them.
+    bottom, top = axes.get_ylim()
+    strip = _STRIP * (top - bottom)
+    for place, (step, text, marker, colour) in enumerate(marks):
+        for height in _heights(curve, [step]):
+            axes.plot(step, height, marker, ms=13 if marker == "*" else 6, color=colour, zorder=5)
+            _point_at(axes, step, height, top + place * strip, text, colour)
+            axes.set_ylim(bottom, top + (place + 0.5) * strip)
 
 
-def _point_at(
-    axes: Axes, curve: Curve, step: int, text: str, *, marker: str, colour: str, lift: int
-) -> None:
-    for height in _heights(curve, [step]):
-        axes.plot(step, height, marker, ms=13 if marker == "*" else 6, color=colour, zorder=5)
-        (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
-        leftward, downward = (
-            step > left + 0.62 * (right - left),
-            height > bottom + 0.7 * (top - bottom),
-        )
-        axes.annotate(
-            text,
-            (step, height),
-            (-8 if leftward else 8, -lift if downward else lift),
-            textcoords="offset points",
-            ha="right" if leftward else "left",
-            va="center",
-            color=colour,
-            bbox={"facecolor": chart.PAPER, "alpha": 0.8, "linewidth": 0, "pad": 1},
-            arrowprops={"arrowstyle": "-", "color": colour, "relpos": (int(leftward), 0.5)},
-        )
+def _point_at(axes: Axes, step: int, height: float, level: float, text: str, colour: str) -> None:
+    left, right = axes.get_xlim()
+    leftward = step > left + 0.62 * (right - left)
+    axes.plot([step, step], [height, level], color=colour, linewidth=0.7, scaley=False)
+    axes.annotate(
+        text,
+        (step, level),
+        (-4 if leftward else 4, 0),
+        textcoords="offset points",
+        ha="right" if leftward else "left",
+        va="center",
+        color=colour,
+    )
 
 
 def _heights(curve: Curve, steps: Sequence[int]) -> list[float]:

@@ -1,6 +1,7 @@
 """The Devices view: where every tensor lives, and where two devices first meet."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterable
 
@@ -18,7 +19,20 @@ _ROOTS = {"parameter": "parameters", "buffer": "buffers", "unregistered": "unreg
 def picture(facts: Facts) -> Markup:
     if facts.devices is None or not facts.devices.tensors:
         return meeting(facts) or hint("Pass model= or trainer= to see where each tensor lives.")
-    return overview(facts.devices) + tree(facts.devices) + meeting(facts)
+    devices = with_strays(facts.devices, facts)
+    return overview(devices) + tree(devices) + meeting(facts)
+
+
+def with_strays(devices: DeviceMap, facts: Facts) -> DeviceMap:
+    """The map, and the strays that belong to none of the model, the optimizer and the batch."""
+    failure = _first_mix(facts)
+    known = {placed.array.name for placed in devices.tensors}
+    outsiders = (
+        Placed("unregistered", dataclasses.replace(operand.array, name=operand.label), stray=True)
+        for operand in (failure.operands if failure else ())
+        if operand.stray and operand.origin not in known
+    )
+    return dataclasses.replace(devices, tensors=(*devices.tensors, *outsiders))
 
 
 def overview(devices: DeviceMap) -> Markup:
@@ -38,17 +52,26 @@ def tree(devices: DeviceMap, *, strays_only: bool = False, containing: str = "")
     ]
     if not leaves:
         return hint("No tensor has that name." if containing else "No tensor is astray.")
-    roots = fold(leaves, lambda label: bool(containing) or label in ("parameters", "batch"))
+    healthy = not any(leaf.flagged for leaf in leaves)
+    roots = fold(leaves, lambda root: bool(containing) or (healthy and root == "parameters"))
     return fill("device_tree", roots=roots, bytes_by_device=_bytes_by_device)
 
 
 def meeting(facts: Facts) -> Markup:
     """The operation at which two devices first met, or nothing if none did."""
-    failures = [facts.crash.failure, *facts.failures] if facts.crash else facts.failures
-    failure = next((each for each in failures if each.mixes_devices), None)
-    if failure is None:
+    if (failure := _first_mix(facts)) is None:
         return Markup()
-    return fill("device_meeting", failure=failure, code=_marked_line(failure))
+    made_at = collections.defaultdict(list)
+    for operand in failure.operands:
+        if operand.stray and operand.made_at:
+            made_at[operand.made_at].append(operand.label)
+    return fill("device_meeting", failure=failure, code=_marked_line(failure), made_at=made_at)
+
+
+def _first_mix(facts: Facts) -> Failure | None:
+    # A dry run saw the operation itself, where a traceback has only the line.
+    failures = [*facts.failures, facts.crash.failure] if facts.crash else facts.failures
+    return next((each for each in failures if each.mixes_devices), None)
 
 
 def _marked_line(failure: Failure) -> list[str]:

@@ -6,13 +6,16 @@ from markupsafe import Markup
 
 from trainlab.facts import Facts
 from trainlab.facts.evaluation import EvalBatch, Evaluation
-from trainlab.views.templating import fill, hint
+from trainlab.rules.eval_batches import outputs_are_cut
+from trainlab.views.templating import fill, hint, not_run
 
 _MOST_BATCHES = 8
 
 
 def picture(facts: Facts) -> Markup:
     if not facts.evaluations:
+        if facts.training and any(not data.training for data in facts.data):
+            return not_run("The evaluation")
         return hint("Pass a Trainer that has an eval_dataset to follow its evaluation.")
     return batches(telling(facts))
 
@@ -23,13 +26,38 @@ def telling(facts: Facts) -> Evaluation:
     return next(wrong, facts.evaluations[0])
 
 
-def batches(evaluation: Evaluation) -> Markup:
-    return fill("eval_batches", evaluation=evaluation, shown=_shown(evaluation.batches))
+def batches(evaluation: Evaluation, *, predicting: bool = False) -> Markup:
+    """`predicting` says that the Trainer keeps these predictions only in `predict`."""
+    return fill(
+        "eval_batches",
+        evaluation=evaluation,
+        shown=_shown(evaluation.batches),
+        cut=outputs_are_cut(evaluation),
+        predicting=predicting,
+    )
 
 
-def outcomes(by_size: Mapping[int, Evaluation | None], chosen: int) -> Markup:
+def outcomes(
+    by_size: Mapping[int, Evaluation | None], chosen: int, *, predicting: bool = False
+) -> Markup:
     """The outcome at each batch size. None stands for a size that was not tried."""
-    return fill("eval_outcomes", by_size=dict(sorted(by_size.items())), chosen=chosen)
+    words = {size: each and _outcome(each, predicting) for size, each in sorted(by_size.items())}
+    return fill("eval_outcomes", by_size=words, chosen=chosen)
+
+
+def _outcome(evaluation: Evaluation, predicting: bool) -> str:
+    failure = evaluation.trace.failure
+    if failure and failure.out_of_memory:
+        return "too big"
+    if evaluation.outcome != "fine":
+        return evaluation.outcome
+    if outputs_are_cut(evaluation):
+        return "wrong"
+    return (
+        "too big"
+        if not predicting and evaluation.kept_bytes > evaluation.free_bytes > 0
+        else "fine"
+    )
 
 
 def _shown(every: tuple[EvalBatch, ...]) -> list[EvalBatch]:

@@ -22,9 +22,13 @@ def card_text(finding: Finding) -> Markup:
 
 
 def coverage(
-    findings: Sequence[Finding], passed: Sequence[str], skipped: Sequence[Skipped]
+    findings: Sequence[Finding],
+    passed: Sequence[str],
+    skipped: Sequence[Skipped],
+    *,
+    verdict: bool = True,
 ) -> Markup:
-    quiet = all(finding.severity == "note" for finding in findings)
+    quiet = verdict and all(finding.severity == "note" for finding in findings)
     return fill("coverage", quiet=quiet, passed=passed, skipped=skipped)
 
 

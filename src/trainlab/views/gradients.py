@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from trainlab.facts import Facts
 from trainlab.facts.trace import Trace, Weight
-from trainlab.views.templating import fill, hint
+from trainlab.views.templating import fill, hint, not_run
 from trainlab.views.tree import Leaf, fold
 
 _DECADES = 6  # that a bar spans, below the whole model's norm
@@ -59,7 +59,7 @@ def traced(facts: Facts) -> Trace | None:
 def picture(facts: Facts, *, faults_only: bool = False, containing: str = "") -> Markup:
     trace = traced(facts)
     if trace is None:
-        return hint(_lacking(facts))
+        return _lacking(facts)
     leaves = [
         Leaf(
             (facts.names.model, *weight.name.split(".")),
@@ -86,7 +86,9 @@ def _at_fault(weight: Weight) -> bool:
     return weight.optimized is False or not weight.registered or not math.isfinite(weight.gradient)
 
 
-def _lacking(facts: Facts) -> str:
+def _lacking(facts: Facts) -> Markup:
     if any(not run.trace.sound for run in facts.training_runs):
-        return "The forward pass fails, so there are no gradients yet. Mend its finding first."
-    return "Pass trainer=, or model=, data= and step= (a function from a batch to its loss)."
+        return hint("A training step fails, so there are no gradients yet. Mend its finding first.")
+    if facts.training and any(data.training for data in facts.data):
+        return not_run("The backward pass")
+    return hint("Pass trainer=, or model=, data= and step= (a function from a batch to its loss).")

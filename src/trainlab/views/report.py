@@ -27,7 +27,7 @@ _PICTURES: dict[str, tuple[Callable[[Facts], Markup], Callable[[Facts], object]]
     "Embeddings": (embeddings.picture, lambda facts: facts.tables),
     "Devices": (devices.picture, lambda facts: facts.devices or devices.meeting(facts)),
     "Eval batches": (eval_batches.picture, lambda facts: facts.evaluations),
-    "Checkpoints": (checkpoints.picture, lambda facts: facts.run),
+    "Checkpoints": (checkpoints.picture, lambda facts: facts.run or facts.noise),
     "Batch": (batch.picture, lambda facts: facts.dry_runs),
     "Gradients": (gradients.picture, gradients.traced),
 }
@@ -51,9 +51,11 @@ def pictures(report: "Report") -> Markup:
     """The picture of each view that has a finding, and a run's curves."""
     facts = report._facts
     wanted = {report._views.get(finding.code) for finding in report.findings}
+    if devices.meeting(facts):
+        wanted.add("Devices")
     if facts.run and curves(facts.run):
         wanted.add("Checkpoints")
-    drawn = {
+    drawn: dict[str, Markup] = {
         view: draw(facts)
         for view, (draw, needs) in _PICTURES.items()
         if view in wanted and needs(facts)

@@ -10,8 +10,15 @@ from markupsafe import Markup
 
 from trainlab import wording
 
-# Quoted text, or a name with a dot or an underscore in it.
-_CODE = re.compile(r"((?<!\w)'[^']{1,80}'(?!\w)|\b[A-Za-z_]\w+(?:[._]\w+)+(?:\(\))?)")
+_CODE = re.compile(
+    r"""(
+        (?<!\w) '[^']{1,80}' (?!\w)  # quoted text
+      | \b [A-Za-z_]\w*+ (?: \.\w\w++ | \.\d++ | \[[^][\ ]{1,40}\] | \([\w=]*\) )+  # a path, a call
+      | \b [^\W\d]\w*_\w*+ =?  # a name with an underscore
+      | \b \w+= (?!\S*\w)  # a keyword, as in "pass model=."
+    )""",
+    re.VERBOSE,
+)
 
 
 def fill(template: str, /, **values: object) -> Markup:
@@ -23,12 +30,27 @@ def hint(text: str) -> Markup:
     return Markup('<p class="tl-hint">{}</p>').format(prose(text))
 
 
+def not_run(what: str) -> Markup:
+    """The hint of a view that has its objects, and whose probe was skipped."""
+    return hint(f"{what} could not be run. Findings says why.")
+
+
 def prose(sentence: str) -> Markup:
     """A sentence with the names in it set as code."""
     return Markup().join(
         Markup("<code>{}</code>").format(part) if index % 2 else part
         for index, part in enumerate(_CODE.split(sentence))
     )
+
+
+def dotted(name: str) -> Markup:
+    """A long name, which may be broken after a dot."""
+    return Markup(".<wbr>").join(name.split("."))
+
+
+def field(name: str) -> str:
+    """A batch's field as it is written in code: the first of a tuple is `batch[0]`."""
+    return f"batch{name}" if name.startswith("[") else name
 
 
 def number(value: float) -> str:
@@ -67,6 +89,8 @@ def _environment() -> jinja2.Environment:
         clipped=wording.clipped,
         commas="{:,}".format,
         counted=wording.counted,
+        dotted=dotted,
+        field=field,
         listed=wording.listed,
         number=number,
         prose=prose,

@@ -63,8 +63,12 @@ def fold(leaves: Sequence[Leaf[Item]], unfolded: Callable[[str], bool]) -> list[
             node.open = unfolded(node.label) or node.flagged > 0
         else:
             # The backbone is nearly the whole model, and folded it would say nothing.
-            backbone = 2 * len(node.leaves) > len(leaves) and len(children) <= _MOST_UNFOLDED / 2
-            node.open = backbone or (mixed and max(len(children), faults_shown) <= _MOST_UNFOLDED)
+            layers = node.label[-1:].isdigit()
+            most = 2 * len(node.leaves) > len(leaves)
+            backbone = most and not layers and len(children) <= _MOST_UNFOLDED / 2
+            # Where every child is at fault, unfolding them would only repeat it.
+            telling = mixed and not all(child.flagged for child in children)
+            node.open = backbone or (telling and max(len(children), faults_shown) <= _MOST_UNFOLDED)
         waiting.extend(child for child in node.children if not child.flagged)
         waiting.extendleft(child for child in reversed(node.children) if child.flagged)
     return roots

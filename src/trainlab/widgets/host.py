@@ -76,6 +76,31 @@ def close_with_cell(close: Callable[[], None], cell: str | None = None) -> None:
     shell.events.register("pre_run_cell", before_cell)
 
 
+def close_with_display(close: Callable[[], None], widget: ipywidgets.Widget) -> None:
+    """Call the method `close` at the first cell that runs after `widget`'s output was cleared.
+
+    Not at once, since moving a cell also takes its output away for a moment.
+    """
+    if (shell := get_ipython()) is None:
+        return
+    method, shown, seen = weakref.WeakMethod(close), weakref.ref(widget), False
+
+    def count_views(change: Any) -> None:
+        nonlocal seen
+        seen = seen or bool(change.new)
+
+    def before_cell(_: object) -> None:
+        alive, view = method(), shown()
+        if alive is None or view is None or view.comm is None or (seen and not view._view_count):
+            shell.events.unregister("pre_run_cell", before_cell)
+            if alive is not None:
+                alive()
+
+    widget._view_count = 0  # a number asks the front end to keep count
+    widget.observe(count_views, "_view_count")
+    shell.events.register("pre_run_cell", before_cell)
+
+
 def _requesting_cell() -> str | None:
     request = _request()
     return request.get("cellId") or request.get("colab", {}).get("cell_id")

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import ipywidgets
+from markupsafe import Markup
 
+from trainlab.subject.given import EXPECTED
 from trainlab.views.report import render
 from trainlab.views.templating import hint
 from trainlab.widgets import controls, host
@@ -26,7 +28,7 @@ _NOTHING = "This notebook has no Trainer, model or dataset yet. Make one, then r
 
 class Picker:
     def __init__(self, candidates: Candidates, open_lab: Callable[..., Lab]) -> None:
-        self._candidates = {keyword: found for keyword, found in candidates.items() if found}
+        self._candidates = {each: candidates[each] for each in EXPECTED if candidates.get(each)}
         self._open_lab = open_lab
         self._lab: Lab | None = None
         self._activity = Activity()
@@ -43,12 +45,17 @@ class Picker:
         self._slot = controls.column()
         self._widget = controls.column(form, self._slot)
         opener = self._activity.button("Open the lab", self._open, "tl-primary")
+        lead = controls.html(
+            Markup("<b>Which of this notebook's variables should the lab look at?</b>")
+        )
         form.children = (
             controls.styles(host.saved_copy_hidden(self._widget)),
+            lead,
             controls.row(*self._choices.values(), opener, self._activity.meter),
             self._activity.notice,
         )
         if not self._candidates:
+            controls.set_visible(lead, False)
             controls.set_visible(opener, False)
             self._activity.notice.value = hint(_NOTHING)
         host.close_with_cell(self._close)

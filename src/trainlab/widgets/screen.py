@@ -21,7 +21,7 @@ class Screen:
         self.session = Session(diagnosis, self._start_over)
         activity = self.session.activity
         self._alone = alone
-        self._view = alone or "Findings"
+        self._view = alone or _first_view(diagnosis)
         self._panes: dict[str, Pane] = {}
         self._tabs = Tabs(
             [alone] if alone else PANES, lambda view: activity.run(partial(self._go_to, view))
@@ -89,7 +89,9 @@ class Screen:
     def _findings_of(self, view: str) -> list[Finding]:
         diagnosis = self.session.diagnosis
         every = diagnosis.report.findings
-        return [each for each in every if view in ("Findings", diagnosis.view_of(each))]
+        if view == "Findings":
+            return every
+        return [x for x in every if x.severity != "note" and diagnosis.view_of(x) == view]
 
     def _drop_panes(self) -> None:
         self._body.children = ()
@@ -98,3 +100,10 @@ class Screen:
 
     def _export(self) -> None:
         self.session.activity.notice.value = export(self.session.diagnosis.report.to_html())
+
+
+def _first_view(diagnosis: "Diagnosis") -> str:
+    """Whoever passes only a run folder, and has no fault in it, came for its curves."""
+    facts = diagnosis.facts
+    quiet = all(finding.severity == "note" for finding in diagnosis.report.findings)
+    return "Checkpoints" if quiet and facts.run and not (facts.model or facts.data) else "Findings"

@@ -20,26 +20,40 @@ class BatchPane(Pane):
         splits = [data.name for data in self.facts.data]
         self._split = ipywidgets.Dropdown(description="split", options=splits)
         self._pager = Pager("batch", first=0)
+        ragged = controls.html()
+        if self.facts.dry_runs:
+            telling = batch.telling(self.facts.dry_runs)
+            self._split.value = telling.split
+            ragged.value = batch.uncollated(telling)
+            self._reach()
+            self._pager.number.value = min(telling.rows[:1], default=0) // self._batch_size()
+        controls.set_visible(self._split, len(splits) > 1)
         self.activity.observe(self.draw, self._split, self._pager.number)
-        return [controls.row(self._split, self._pager.widget), self.picture]
+        return [ragged, controls.row(self._split, self._pager.widget), self.picture]
 
     def draw(self) -> None:
         if not self.facts.data:
             self.picture.value = batch.picture(self.facts)
             return
-        data = self.facts.split(self._split.value)
-        batches = (data.rows or data.scanned) / (data.batch_size or 1)
-        count = max(1, math.floor(batches) if data.drop_last else math.ceil(batches))
-        self._pager.reach(count, f"(0 to {count - 1:,})")
-        index = self._pager.number.value
+        self._reach()
+        split, index = self._split.value, self._pager.number.value
         try:
             text = self.session.probe(
-                ("batch", data.name, index),
-                lambda: self.diagnosis.batch_text(data.name, index),
+                ("batch", split, index),
+                lambda: self.diagnosis.batch_text(split, index),
                 "Collating a batch",
             )
         except CannotCheck as reason:
-            seen = batch.picture(self.facts) if self.facts.dry_runs else ""
-            self.picture.value = hint(str(reason)) + seen
+            shown = hint(str(reason))
         else:
-            self.picture.value = batch.collated(text) + batch.dropped(self.facts, data.name)
+            shown = batch.collated(text)
+        self.picture.value = shown + batch.dropped(self.facts, split)
+
+    def _batch_size(self) -> int:
+        return self.facts.split(self._split.value).batch_size or 1
+
+    def _reach(self) -> None:
+        data = self.facts.split(self._split.value)
+        batches = (data.rows or data.scanned) / self._batch_size()
+        count = max(1, math.floor(batches) if data.drop_last else math.ceil(batches))
+        self._pager.reach(count, f"(0 to {count - 1:,})")

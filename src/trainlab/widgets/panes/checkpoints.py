@@ -26,12 +26,13 @@ class CheckpointsPane(Pane):
         self._run = self.facts.run or Run()
         self._noise = self.facts.noise
         self._follower = Follower(self._followed, self._take)
-        if self.facts.run is None:
+        self._empty = self.facts.run is None and self.facts.noise is None
+        if self._empty:
             return [self.picture]
         return [self._metric_controls(), self.picture, self._loader(), self._folder_controls()]
 
     def draw(self) -> None:
-        if self.facts.run is None:
+        if self._empty:
             self.picture.value = checkpoints.picture(self.facts)
             return
         run, metric = self._run, self._metric.value
@@ -52,7 +53,7 @@ class CheckpointsPane(Pane):
         self.activity.observe(self.draw, self._metric)
         tip = "Measure the noise of one evaluation. The Trainer is not changed"
         again = self.activity.button(f"Evaluate {_REPEATS} more times", self._evaluate, tip=tip)
-        controls.set_visible(again, bool(self.facts.evaluations or self.facts.noise))
+        controls.set_visible(again, self.facts.noise is not None)
         return controls.row(self._metric, self._direction, again)
 
     def _loader(self) -> ipywidgets.Box:
@@ -82,7 +83,9 @@ class CheckpointsPane(Pane):
         )
         follow.value = host.kernel() is not None and bool(self._own_folder())
         overlay = self.activity.button("Overlay", self._overlay)
-        return controls.row(self._folder, overlay, self._clear, follow)
+        row = controls.row(self._folder, overlay, self._clear, follow)
+        controls.set_visible(row, bool(self._run.step or self._own_folder()))
+        return row
 
     def _evaluate(self) -> None:
         self.session.require_idle()

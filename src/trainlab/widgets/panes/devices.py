@@ -13,11 +13,12 @@ class DevicesPane(Pane):
     def build(self) -> Sequence[ipywidgets.Widget]:
         if not (self.facts.devices and self.facts.devices.tensors):
             return [self.picture]
+        self._devices = devices.with_strays(self.facts.devices, self.facts)
         self._name = ipywidgets.Text(description="name contains")
         self._strays = ipywidgets.Checkbox(description="only strays", indent=False)
         self.activity.observe(self.draw, self._name, self._strays)
         return [
-            controls.html(devices.overview(self.facts.devices)),
+            controls.html(devices.overview(self._devices)),
             controls.row(self._name, self._strays),
             self.picture,
             controls.html(devices.meeting(self.facts)),
@@ -26,7 +27,7 @@ class DevicesPane(Pane):
     def draw(self) -> None:
         if self.facts.devices and self.facts.devices.tensors:
             self.picture.value = devices.tree(
-                self.facts.devices, strays_only=self._strays.value, containing=self._name.value
+                self._devices, strays_only=self._strays.value, containing=self._name.value
             )
         else:
             self.picture.value = devices.picture(self.facts)

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from trainlab.facts.data import TableUse
 from trainlab.views import batch, embeddings
+from trainlab.views.templating import field
 from trainlab.widgets import controls
 from trainlab.widgets.pager import Pager
 from trainlab.widgets.panes.pane import Pane, or_reason
@@ -33,6 +34,7 @@ class EmbeddingsPane(Pane):
         self._row = controls.html()
         self.activity.observe(self.draw, self._table, self._split)
         self.activity.observe(self._draw_row, self._pager.number)
+        controls.set_visible(self._split, len(splits) > 1)
         choices = controls.row(self._table, self._split)
         return [summary, choices, self.picture, self._pager.widget, self._row, trial]
 
@@ -42,7 +44,7 @@ class EmbeddingsPane(Pane):
         use = self._chosen()
         self._split.value = use.split
         offenders = use.offenders
-        controls.set_visible(self._pager.widget, bool(offenders and offenders.rows))
+        controls.set_visible(self._pager.widget, bool(offenders and offenders.rows[1:]))
         if offenders:
             self._pager.reach(len(offenders.rows), f"of {offenders.row_count:,}")
         self.picture.value = or_reason(lambda: self._histogram(use)) + embeddings.bad_ids(use)
@@ -80,4 +82,4 @@ class EmbeddingsPane(Pane):
 
 
 def _title(use: TableUse) -> str:
-    return f"{use.table} ← {use.field}" if use.field else use.table
+    return f"{use.table} ← {field(use.field)}" if use.field else use.table

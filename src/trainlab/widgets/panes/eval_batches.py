@@ -20,7 +20,14 @@ class EvalBatchesPane(Pane):
         if not self.facts.evaluations:
             return [self.picture]
         own = eval_batches.telling(self.facts)
-        self._tried = {(each.split, each.batch_size): each for each in self.facts.evaluations}
+        every = self.facts.evaluations
+        # An evaluation with no metric keeps nothing to show, so it is run again as `predict` is.
+        self._predicting = bool(self.facts.training and not self.facts.training.keeps_predictions)
+        self._tried = {
+            (each.split, each.batch_size): each
+            for each in every
+            if not (self._predicting and each.trace.sound)
+        }
         self._swept: set[str] = set()
         self._size = ipywidgets.IntSlider(
             own.batch_size,
@@ -29,7 +36,7 @@ class EvalBatchesPane(Pane):
             description="eval batch size",
             continuous_update=False,
         )
-        splits = list(dict.fromkeys(split for split, _ in self._tried))
+        splits = list(dict.fromkeys(each.split for each in every))
         self._split = ipywidgets.Dropdown(description="split", options=splits, value=own.split)
         controls.set_visible(self._split, len(splits) > 1)
         self._outcomes = controls.html()
@@ -47,7 +54,8 @@ class EvalBatchesPane(Pane):
         if not self.facts.evaluations:
             self.picture.value = eval_batches.picture(self.facts)
             return
-        self.picture.value = eval_batches.batches(self._evaluation(self._size.value))
+        evaluation = self._evaluation(self._size.value)
+        self.picture.value = eval_batches.batches(evaluation, predicting=self._predicting)
         self._draw_outcomes()
         if self._split.value not in self._swept and not self.session.busy:
             self._swept.add(self._split.value)
@@ -75,5 +83,5 @@ class EvalBatchesPane(Pane):
         chosen = self._size.value
         sizes = {*_USUAL_SIZES, chosen, eval_batches.telling(self.facts).batch_size}
         by_size = {size: self._tried.get((self._split.value, size)) for size in sizes}
-        self._outcomes.value = eval_batches.outcomes(by_size, chosen)
+        self._outcomes.value = eval_batches.outcomes(by_size, chosen, predicting=self._predicting)
         controls.set_visible(self._rest, any(each is None for each in by_size.values()))

@@ -11,6 +11,7 @@ class FindingsPane(Pane):
     def draw(self) -> None:
         report = self.diagnosis.report
         shown = pictures(report) if self.facts.crash else Markup()
+        # After a change, its outcome has already said whether all is well.
         self.picture.value = shown + findings.coverage(
-            report.findings, report._passed, report.skipped
+            report.findings, report._passed, report.skipped, verdict=not self.session.changes
         )
