@@ -11,20 +11,33 @@ if TYPE_CHECKING:
     from trainlab.finding import Finding, Fix
     from trainlab.report import Report
     from trainlab.simulated_gpu import simulate_gpu
+    from trainlab.watching import WatchCallback, watch
 
-__all__ = ["Finding", "Fix", "Report", "check", "explain", "lab", "simulate_gpu"]
+__all__ = [
+    "Finding",
+    "Fix",
+    "Report",
+    "WatchCallback",
+    "check",
+    "explain",
+    "lab",
+    "simulate_gpu",
+    "watch",
+]
 
 # Each name is imported on first use, so that `import trainlab` does not wait for torch.
 _HOMES = {
     "Finding": "finding",
     "Fix": "finding",
     "Report": "report",
+    "WatchCallback": "watching",
     "check": "api",
     "explain": "api",
     "lab": "api",
     "load_ipython_extension": "extension",
     "simulate_gpu": "simulated_gpu",
     "unload_ipython_extension": "extension",
+    "watch": "watching",
 }
 
 

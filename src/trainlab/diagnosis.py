@@ -17,6 +17,7 @@ from trainlab.report import Report
 from trainlab.rules.rule import View
 from trainlab.simulated_gpu import on_this_thread
 from trainlab.skipping import CannotCheck
+from trainlab.subject import processes
 from trainlab.subject.given import Given
 
 __all__ = ["Diagnosis", "Options", "Progress"]
@@ -42,19 +43,21 @@ class Diagnosis:
         self._given, self._options = given, options
         self._cuda_crash = crash if crash and crash.cuda_lost else None
         self.subject = given.subject()
-        with on_this_thread():
+        hindrance = crash.hindrance if crash else None
+        with on_this_thread(), processes.alone():
             self._examination = Examination(
-                self.subject, options.scan_seconds, progress or _silently, crash and crash.hindrance
+                self.subject, options.scan_seconds, progress or _silently, hindrance
             )
         self.facts = dataclasses.replace(self._examination.facts, crash=crash)
         self._noise = self.facts.noise or Noise()
         verdict = rules.judge(self.facts, options.ignore, self._examination.attempt)
-        for finding in verdict.findings:
+        findings = list(map(processes.with_rank, verdict.findings))
+        for finding in findings:
             if finding.fix:
                 finding.fix._aim_at(self.subject)
         seconds = time.perf_counter() - started
         self.report = Report(
-            verdict.findings, self._examination.skipped, self.facts, verdict.passed, seconds
+            findings, self._examination.skipped, self.facts, verdict.passed, seconds
         )
 
     def again(self, progress: Progress | None = None) -> "Diagnosis":

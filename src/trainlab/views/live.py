@@ -1,0 +1,79 @@
+"""The view of a run in progress: its curves, checkpoints, best so far and findings."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from markupsafe import Markup
+
+from trainlab.facts.checkpoints import Curve, Run
+from trainlab.finding import Finding
+from trainlab.skipping import Skipped
+from trainlab.views.findings import cards
+from trainlab.views.plot import Plot
+from trainlab.views.templating import fill, number, stylesheet
+
+Status: TypeAlias = Literal["training", "finished", "stopped", "interrupted"]
+
+_WIDE, _SMALL = (720, 190), (354, 120)
+_MOST_LOSSES, _MOST_METRICS, _MOST_CHECKPOINTS = 4, 6, 60
+
+
+class Moment(NamedTuple):
+    title: str
+    status: Status
+    run: Run
+    findings: Sequence[Finding]
+    skipped: Sequence[Skipped]
+    simulated: bool
+
+
+class _Panel(NamedTuple):
+    plot: Plot
+    curves: Sequence[Curve]
+
+
+def picture(moment: Moment) -> Markup:
+    run = moment.run
+    best = run.best.metric if run.best else None
+    metrics = sorted(run.metrics.values(), key=lambda curve: curve.name != best)
+    losses = [curve for curve in metrics if curve.name.endswith("loss")][:_MOST_LOSSES]
+    others = [curve for curve in metrics if curve not in losses]
+    main = [run.train_loss, *losses] if run.train_loss else losses
+    last = max(run.step, run.max_steps or 0, *(int(curve.steps[-1]) for curve in main))
+    saved = [each for each in run.checkpoints if each.status in ("on disk", "deleted")]
+    return fill(
+        "live",
+        style=stylesheet("views"),
+        moment=moment,
+        run=run,
+        progress=_progress(moment),
+        losses=_Panel(Plot.around(main, last, *_WIDE), main) if main else None,
+        metrics=[_Panel(Plot.around([x], last, *_SMALL), [x]) for x in others[:_MOST_METRICS]],
+        left_out=[curve.name for curve in others[_MOST_METRICS:]],
+        saved=[each for each in saved if not each.foreign][-_MOST_CHECKPOINTS:],
+        broke_at=_first_not_finite(run.train_loss),
+        cards=cards(moment.findings),
+    )
+
+
+def text(moment: Moment) -> str:
+    run = moment.run
+    parts = [moment.title, _progress(moment)]
+    if run.train_loss:
+        parts.append(f"loss {number(run.train_loss.values[-1])}")
+    if run.best and run.best.value is not None and math.isfinite(run.best.value):
+        parts.append(f"best {run.best.metric} {number(run.best.value)} at step {run.best.step:,}")
+    return "\n\n".join([" · ".join(parts), *map(str, moment.findings)])
+
+
+def _progress(moment: Moment) -> str:
+    run = moment.run
+    steps = f"step {run.step:,}" + (f" of {run.max_steps:,}" if run.max_steps else "")
+    return steps if moment.status == "training" else f"{moment.status} after {steps}"
+
+
+def _first_not_finite(curve: Curve | None) -> int | None:
+    steps = curve.steps[~np.isfinite(curve.values)] if curve else np.array([])
+    return int(steps[0]) if steps.size else None

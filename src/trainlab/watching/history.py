@@ -1,0 +1,110 @@
+"""The numbers of a run as they arrive, read without making each step wait for the GPU."""
+
+import collections
+import math
+import re
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainlab.facts.checkpoints import Best, Curve
+from trainlab.facts.metric_names import greater_is_better
+
+_STEPS_LATE = 16  # numbers on a GPU are read together, once in so many steps
+_HELD_OUT = re.compile(r"(eval|val|valid|validation|dev|test)[_/]")
+
+
+class _Unread(NamedTuple):
+    name: str | None  # None for the loss of a backward pass
+    step: int
+    value: torch.Tensor | float
+
+
+class NonFinite(NamedTuple):
+    step: int
+    value: float
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.steps, self.values = array("q"), array("d")
+
+    def append(self, step: int, value: float) -> None:
+        self.steps.append(step)
+        self.values.append(value)
+
+    def curve(self, name: str) -> Curve:
+        return Curve(name, np.array(self.steps), np.array(self.values), greater_is_better(name))
+
+
+class History:
+    """`step` counts the optimizer steps that are complete."""
+
+    def __init__(self, step: int = 0) -> None:
+        self.step = step
+        self.non_finite: NonFinite | None = None  # the first such loss
+        self._loss = _Series()
+        self._logged: collections.defaultdict[str, _Series] = collections.defaultdict(_Series)
+        self._unread: list[_Unread] = []
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        """The losses of one step add up, as their gradients do."""
+        self._add(None, self.step + 1, loss)
+
+    def add_metric(self, name: str, value: torch.Tensor | float) -> None:
+        self._add(name, self.step, value)
+
+    def read(self, *, wait: bool) -> None:
+        """Without `wait`, numbers on a GPU are left until several steps have gone by."""
+        on_gpu = [x for x in self._unread if isinstance(x.value, torch.Tensor)]
+        if on_gpu and not wait and self.step - on_gpu[0].step < _STEPS_LATE - 1:
+            return
+        unread, self._unread = self._unread, []
+        tensors = [x.value for x in on_gpu if isinstance(x.value, torch.Tensor)]
+        stacked = torch.stack([x.to(tensors[0].device) for x in tensors]) if tensors else None
+        numbers = iter([] if stacked is None else stacked.tolist())
+        for name, step, value in unread:
+            self._keep(name, step, next(numbers) if isinstance(value, torch.Tensor) else value)
+
+    def restart_counting(self) -> None:
+        """What was taken for several steps was the first step's accumulation."""
+        self.read(wait=True)
+        total, self._loss, self.step = sum(self._loss.values), _Series(), 0
+        self._loss.append(1, total)
+        self.non_finite = self.non_finite and self.non_finite._replace(step=1)
+        for series in self._logged.values():
+            series.steps = array("q", [0] * len(series.steps))
+
+    def loss(self) -> Curve | None:
+        return self._loss.curve("loss") if self._loss.steps else None
+
+    def metrics(self) -> dict[str, Curve]:
+        return {name: series.curve(name) for name, series in self._logged.items()}
+
+    def _add(self, name: str | None, step: int, value: torch.Tensor | float) -> None:
+        if isinstance(value, torch.Tensor):
+            # `sum` makes a copy, which the loop cannot go on to change in place.
+            value = value.item() if value.is_cpu else value.detach().float().sum()
+        self._unread.append(_Unread(name, step, value))
+
+    def _keep(self, name: str | None, step: int, value: float) -> None:
+        if name is not None:
+            self._logged[name].append(step, value)
+            return
+        if self._loss.steps and self._loss.steps[-1] == step:
+            self._loss.values[-1] += value
+        else:
+            self._loss.append(step, value)
+        if self.non_finite is None and not math.isfinite(value):
+            self.non_finite = NonFinite(step, value)
+
+
+def best_among(metrics: dict[str, Curve]) -> Best | None:
+    """Of the first metric whose name gives a direction, those on held-out data first."""
+    for curve in sorted(metrics.values(), key=lambda curve: not _HELD_OUT.match(curve.name)):
+        greater = curve.greater_is_better
+        if greater is not None and (step := curve.best_step(greater)) is not None:
+            return Best(step, curve.at(step), curve.name, greater, inferred=True, recorded=False)
+    return None

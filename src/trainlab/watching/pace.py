@@ -1,0 +1,20 @@
+"""Keep a recurring piece of work to a small share of the training time."""
+
+import time
+from collections.abc import Callable
+
+_SHARE = 0.004
+
+
+class Pace:
+    def __init__(self, least_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._least_seconds, self._clock = least_seconds, clock
+        self._due = clock()
+
+    def run(self, work: Callable[[], object]) -> None:
+        """Do the work, unless it is too soon after the last time for what that cost."""
+        started = self._clock()
+        if started >= self._due:
+            work()
+            ended = self._clock()
+            self._due = ended + max(self._least_seconds, (ended - started) / _SHARE)
