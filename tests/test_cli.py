@@ -1,10 +1,15 @@
 import json
+import os
 import subprocess
 import sys
+import urllib.request
+from pathlib import Path
 
 import pytest
 from checkpoints.tiny_runs import evaluations, write_state
+from notebooks.reader import NOTEBOOKS
 
+import trainlab
 from trainlab.cli import main
 
 
@@ -49,3 +54,63 @@ def test_bad_input_exits_with_two_and_one_line(tmp_path, capsys, name):
 def test_the_package_runs_as_a_module():
     command = [sys.executable, "-m", "trainlab", "check", "--help"]
     assert "RUN_DIR" in subprocess.check_output(command, text=True)
+
+
+def test_notebooks_are_copied_to_a_new_folder(tmp_path):
+    folder = tmp_path / "a" / "course"
+    assert main(["notebooks", str(folder), "--no-open"]) == 0
+    copies = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert copies == {path.name: path.read_bytes() for path in NOTEBOOKS}
+
+
+def test_a_changed_notebook_is_kept_and_a_deleted_one_comes_back(tmp_path, capsys):
+    main(["notebooks", str(tmp_path), "--no-open"])
+    changed, deleted, untouched, *_ = sorted(tmp_path.iterdir())
+    changed.write_text("my answers")
+    deleted.unlink()
+    capsys.readouterr()
+    assert main(["notebooks", str(tmp_path), "--no-open"]) == 0
+    assert changed.read_text() == "my answers"
+    output = capsys.readouterr().out
+    assert f"{changed}: kept" in output
+    assert f"{deleted}: copied" in output
+    assert f"{untouched}: already there" in output
+
+
+def test_a_file_in_place_of_the_folder_gives_one_line(tmp_path, capsys):
+    (tmp_path / "taken").touch()
+    assert main(["notebooks", str(tmp_path / "taken")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot copy the notebooks to" in line
+
+
+def test_without_jupyterlab_it_copies_and_says_what_to_install(tmp_path):
+    # -S leaves site-packages out, and JupyterLab with it.
+    command = [sys.executable, "-S", "-m", "trainlab", "notebooks", tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(Path(trainlab.__file__).parents[1])}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "pip install jupyterlab" in result.stderr
+    assert (tmp_path / "00-tour.ipynb").exists()
+
+
+def test_jupyterlab_opens_on_the_tour(tmp_path):
+    settings = {"allow_root": True, "open_browser": False, "ip": "127.0.0.1", "port": 0}
+    (tmp_path / "jupyter_server_config.json").write_text(json.dumps({"ServerApp": settings}))
+    folders = {f"JUPYTER_{kind}_DIR": str(tmp_path) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    command = [sys.executable, "-m", "trainlab", "notebooks", tmp_path / "my course"]
+    with subprocess.Popen(
+        command, env=os.environ | folders, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            assert any("jpserver-" in line for line in server.stderr)  # its files are written
+            info = json.loads(next(tmp_path.glob("jpserver-*.json")).read_text())
+            url = f"{info['url']}api/contents?token={info['token']}"
+            with urllib.request.urlopen(url) as response:
+                served = sorted(entry["name"] for entry in json.load(response)["content"])
+            first_page = next(tmp_path.glob("jpserver-file-to-run-*.html")).read_text()
+        finally:
+            server.terminate()
+            server.communicate()
+    assert served == [path.name for path in NOTEBOOKS]
+    assert "lab/tree/00-tour.ipynb" in first_page

@@ -1,12 +1,14 @@
 """The `trainlab` command."""
 
 import argparse
+import importlib.util
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import trainlab
+from trainlab import course
 
 FOUND_ERROR = 1
 BAD_INPUT = 2  # as argparse exits with
@@ -30,6 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     form.add_argument("--json", action="store_true", help="print the report as JSON")
     form.add_argument("--html", metavar="FILE", type=Path, help="also write it as a web page")
     check.set_defaults(command=_check)
+    notebooks = commands.add_parser(
+        "notebooks",
+        help="copy the guided notebooks to a folder, and open them",
+        description="Copy the guided notebooks to a folder, and open them in JupyterLab.",
+        epilog="A notebook that you have changed is never overwritten.",
+    )
+    notebooks.add_argument("folder", metavar="DIR", type=Path, help="made if it is missing")
+    notebooks.add_argument("--no-open", action="store_true", help="only copy them")
+    notebooks.set_defaults(command=_notebooks)
     options = parser.parse_args(argv)
     return options.command(options)
 
@@ -49,3 +60,25 @@ def _check(options: argparse.Namespace) -> int:
         return BAD_INPUT
     print(json.dumps(report.to_dict(), indent=2, allow_nan=False) if options.json else report)
     return 0 if report.ok else FOUND_ERROR
+
+
+def _notebooks(options: argparse.Namespace) -> int:
+    folder = options.folder.expanduser()
+    try:
+        outcomes = course.copy_to(folder)
+    except OSError as error:
+        print(f"trainlab: cannot copy the notebooks to {folder}: {error}", file=sys.stderr)
+        return BAD_INPUT
+    for path, outcome in outcomes.items():
+        print(f"{path}: {outcome}", flush=True)
+    if options.no_open:
+        return 0
+    if importlib.util.find_spec("jupyterlab") is None:
+        print(
+            "trainlab: JupyterLab is not installed. Open the notebooks in your own editor, or run\n"
+            f"  {sys.executable} -m pip install jupyterlab\nand then this command again.",
+            file=sys.stderr,
+        )
+        return BAD_INPUT
+    course.open_in_jupyterlab(folder)
+    return 0
