@@ -1,7 +1,6 @@
 """Run the probes on a subject, in order, and gather their facts."""
 
 import dataclasses
-import functools
 import traceback
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -10,7 +9,6 @@ from trainlab.facts import Facts
 from trainlab.facts.evaluation import Evaluation, Noise
 from trainlab.facts.setup import Model
 from trainlab.probes import evaluation, noise, setup
-from trainlab.probes.assumed import assumed_lookups
 from trainlab.probes.checkpoints import probe_run
 from trainlab.probes.devices import map_devices
 from trainlab.probes.dry_run import dry_run
@@ -107,6 +105,7 @@ class Examination:
             tokenizer=tokenizer,
             training=training,
             learning_rates=attempt("learning rate", setup.learning_rates, subject) or (),
+            optimizer=setup.optimizer_kind(subject),
             stale_parameters=len(attempt("optimizer", setup.stale_parameters, subject) or ()),
             data=tuple(filter(None, (attempt("data", x.data) for x in self.surveys.values()))),
             dry_runs=runs,
@@ -149,9 +148,9 @@ class Examination:
         progress(f"Tracing a batch of {name}", 0)
         with rehearsal(subject):
             split = split_of(subject, *arguments)
-        survey = self.attempt("dry run", Survey, subject, split) if runnable else None
+        survey = self.attempt("dry run", Survey, subject, split, model) if runnable else None
         traced = survey is not None
-        survey = survey or Survey(subject, split, functools.partial(assumed_lookups, model))
+        survey = survey or Survey(subject, split, model, traced=False)
         self.surveys[name] = survey
         progress(f"Scanning {name}", 0.35)
         survey.scan(
@@ -181,7 +180,9 @@ class Examination:
     def _noise(self, evaluations: list[Evaluation]) -> Noise | None:
         subject = self._subject
         survey = self.noise_survey()
-        if survey is None or not all(x.trace.sound for x in (*survey.runs, *evaluations)):
+        if survey is None or not all(run.trace.sound for run in survey.runs):
+            return None
+        if not all(evaluated.trace.sound for evaluated in evaluations):
             return None
         split, run = survey.split, survey.runs[0]
         if split.training:  # with no eval data, look only at draws that the user's own code makes

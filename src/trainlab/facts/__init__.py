@@ -21,6 +21,7 @@ class Facts:
     tokenizer: Tokenizer | None = None
     training: Training | None = None
     learning_rates: tuple[float, ...] = ()  # before any schedule
+    optimizer: str | None = None  # its class's name, or the one that Trainer will make
     stale_parameters: int = 0  # that the optimizer holds and no model does
     data: tuple[Data, ...] = ()
     dry_runs: tuple[DryRun, ...] = ()
@@ -33,7 +34,7 @@ class Facts:
 
     @property
     def traces(self) -> tuple[Trace, ...]:
-        return tuple(each.trace for each in (*self.dry_runs, *self.evaluations))
+        return (*(x.trace for x in self.dry_runs), *(x.trace for x in self.evaluations))
 
     @property
     def failures(self) -> tuple[Failure, ...]:

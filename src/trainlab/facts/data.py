@@ -1,7 +1,8 @@
 """What the scan found in the data, and how the ids there fit the tables."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainlab.facts.trace import Array, IndexKind
@@ -51,8 +52,12 @@ class Data:
     drop_last: bool = False
     collator: str | None = None
     movable: bool = False  # a DataLoader whose `collate_fn` may touch the GPU
-    columns: Mapping[str, Column] = field(default_factory=dict)
-    dropped: Mapping[str, Array] = field(default_factory=dict)  # with the first rows' values
+    cpu_only_for: str | None = None  # a loader's setting that cannot take batches on a GPU
+    draws_tokens: bool = False  # the collator puts in random ids from the whole tokenizer
+    columns: Mapping[str, Column] = dataclasses.field(default_factory=dict)
+    dropped: Mapping[str, Array] = dataclasses.field(
+        default_factory=dict
+    )  # with the first rows' values
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,12 @@ class TableUse:
     ignored: int | None = None
     column: str | None = None  # of the data; None if the ids appear only in batches
     bad: tuple[int, ...] = ()  # indices with no row, seen to reach the table
-    texts: Mapping[int, str] = field(default_factory=dict)  # of bad ids, and of the last rows
+    texts: Mapping[int, str] = dataclasses.field(
+        default_factory=dict
+    )  # of bad ids, and of the last rows
     offenders: Offenders | None = None  # None if the scan did not meet the bad ids
     line: Line | None = None
+    part: int | None = None  # if the table reads only `field[:, part]`
 
     @property
     def capacity(self) -> int:

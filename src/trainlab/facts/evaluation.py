@@ -54,6 +54,10 @@ class Evaluation:
     metrics_known: bool = False  # `metrics` has every key that `evaluate` would return
     # The change to its input after which a failing `compute_metrics` ran.
     cure: Literal["padding", "label padding", "first output", "token ids"] | None = None
+    metrics_type: str | None = None  # of what `compute_metrics` returned, if that is no dict
+    unsaveable: Mapping[str, str] = field(default_factory=dict)  # metrics that JSON refuses, typed
+    # A metric that scores perfect predictions otherwise as a column than as a row, and both scores.
+    broadcast: tuple[str, float, float] | None = None
     kept_bytes: int = 0  # projected to the end of the evaluation
     kept_on: str = "cpu"
     free_bytes: int = 0

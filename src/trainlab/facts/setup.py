@@ -56,6 +56,7 @@ class Model:
     adapter: Adapter | None = None
     quantised: bool = False
     trainable: int = 0  # parameters
+    trainable_in_float16: int = 0
     new_tokens: tuple[int, ...] = ()  # added ids whose rows have never been trained
     positions: Table | None = None  # a learned table, known by its name
 
@@ -90,3 +91,6 @@ class Training:
     offloads_predictions: bool = False  # to the CPU, as it goes
     evaluates: bool = False  # during training
     use_cpu: bool = False
+    scales_loss: bool = False  # `fp16=True` on a GPU
+    steps: int | None = None
+    warmup_steps: int = 0

@@ -57,6 +57,7 @@ class Lookup:
     bad: tuple[int, ...] = ()  # the distinct indices with no row
     ignored: int | None = None  # a loss's `ignore_index`
     line: Line | None = None
+    part: int | None = None  # if the indices are only `field[:, part]`
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class LossCall:
     target_are: Literal["probabilities", "log-probabilities", "other"] = "other"
     line: Line | None = None
     scores_line: Line | None = None
+    swapped: bool = False  # the scores come from the batch, and the target from the model
+    over_batch: bool = False  # the scores were normalised across examples, not across classes
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,9 @@ class Event:
     line: Line | None = None
     detail: str = ""
     by_user: bool = False  # the user's line calls it directly
+    shapes: tuple[tuple[int, ...], ...] = ()
+    severed: frozenset[str] = frozenset()  # the weights that lie before a cut
+    feeds_layer: bool = False  # what was cut goes on into a layer, and not just into a log
 
 
 @dataclass(frozen=True)
@@ -150,11 +156,14 @@ class Trace:
     draws: tuple[Event, ...] = ()
     cuts: tuple[Event, ...] = ()  # where a value that needed a gradient left the graph
     squeezes: tuple[Event, ...] = ()  # that removed a first axis of one
+    broadcasts: tuple[Event, ...] = ()  # every prediction less every target, written by hand
+    time_first: tuple[Event, ...] = ()  # layers that take their input's first axis for time
+    new_layers: tuple[Event, ...] = ()  # built during the step; `detail` is the class
+    carried: tuple[str, ...] = ()  # tensors that keep a graph from one step to the next
     non_finite: Event | None = None  # where a NaN or an infinite loss began
     half_precision: bool = False  # float16 appeared, where gradients may overflow by design
     weights: tuple[Weight, ...] = ()  # empty when no backward pass was tried
     devices: frozenset[str] = frozenset()  # of the parameters that were read
-    fields_read: frozenset[str] = frozenset()
     failure: Failure | None = None
 
     @property

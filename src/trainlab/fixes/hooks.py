@@ -42,6 +42,17 @@ def return_outputs(subject: Subject) -> None:
     subject.trainer.compute_loss = compute_loss
 
 
+def accept_item_count(subject: Subject) -> None:
+    theirs = subject.trainer.compute_loss
+
+    def compute_loss(*args: Any, num_items_in_batch: Any = None, **kwargs: Any) -> Any:
+        return theirs(*args, **kwargs)
+
+    subject.trainer.compute_loss = compute_loss
+    # A loss that does not use the count leaves Trainer to divide by the accumulation steps.
+    subject.trainer.model_accepts_loss_kwargs = False
+
+
 def clear_padding(subject: Subject) -> None:
     """Replace the -100 that Trainer pads predictions with by the pad token."""
     theirs, pad = subject.trainer.compute_metrics, subject.tokenizer.pad_token_id

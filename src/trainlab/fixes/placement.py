@@ -44,6 +44,14 @@ def move_optimizer_state(subject: Subject) -> None:
                 state[key] = value.to(weight.device)
 
 
+def widen(subject: Subject) -> None:
+    """To float32: the model, and the optimizer's moments with it."""
+    assert subject.model is not None
+    subject.model.float()
+    for state in subject.optimizer.state.values() if subject.optimizer else ():
+        state.update({key: x.float() for key, x in state.items() if torch.is_tensor(x)})
+
+
 def move_batches(device: str) -> Repair:
     def repair(subject: Subject) -> None:
         for loader in (subject.data, subject.eval_data):

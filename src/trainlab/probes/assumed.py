@@ -15,8 +15,18 @@ def assumed_lookups(model: Model | None, run: DryRun) -> tuple[Lookup, ...]:
     return tuple(_lookups(model, run)) if model else ()
 
 
+def refused_lookups(model: Model | None, run: DryRun) -> tuple[Lookup, ...]:
+    """Some models check the ids themselves, and raise with the table's size before any lookup."""
+    failure = run.trace.failure
+    if failure is None or failure.error != "ValueError" or failure.operation:
+        return ()
+    return tuple(x for x in assumed_lookups(model, run) if x.bad and str(x.rows) in failure.text)
+
+
 def _lookups(model: Model, run: DryRun) -> Iterator[Lookup]:
     classes = model.head or (Table(model.kind, model.classes) if model.classes else None)
+    if classes is None and model.kind.endswith("CTC") and model.vocab_size:
+        classes = Table("lm_head", model.vocab_size)
     for field, array in run.batch.items():
         if array.values is None or "int" not in array.dtype:
             continue

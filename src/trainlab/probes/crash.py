@@ -60,7 +60,7 @@ def read_crash(error: BaseException, wreck: Wreck, subject: Subject) -> Crash:
 
 
 def mismatched_in(error: BaseException, wreck: Wreck) -> Mismatched:
-    """torch lists the shapes in its message. transformers 5 logs them, and keeps them in a frame."""
+    """torch lists the shapes in its message. transformers 5 logs them, from a frame."""
     listed = {
         key: (_shape(saved), _shape(built)) for key, saved, built in _MISMATCH.findall(str(error))
     }

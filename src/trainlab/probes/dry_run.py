@@ -14,6 +14,8 @@ from trainlab.probes.tracing import Tracer
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject, loops
 from trainlab.subject.fields import describe_fields
+from trainlab.subject.reach import reach
+from trainlab.subject.snapshot import Snapshot
 from trainlab.subject.splits import Batch, Split, batch_of_one, has_batch_axis
 
 _MOST_RAW_ROWS = 256
@@ -67,8 +69,27 @@ def _attempt(
         loops.set_up(subject, split, training)
         tracer = Tracer(subject, snapshot, hunt=hunt)
         tracer.feed(batch)
-        trace = tracer.traced(lambda: _step(subject, batch, training, tracer))
-        return dataclasses.replace(run, trace=trace)
+
+        def work() -> None:
+            _step(subject, batch, training, tracer)
+            if tracer.went_backward and (carried := _graphs_kept(subject, snapshot)):
+                tracer.carried, tracer.went_backward = dict.fromkeys(carried), False
+                _step(subject, split.collate(split.rows.fetch(rows)), training, tracer)
+
+        return dataclasses.replace(run, trace=tracer.traced(work))
+
+
+def _graphs_kept(subject: Subject, before: Snapshot) -> list[str]:
+    """State that still holds the step's graph. Only a second step shows whether it is used."""
+    roots: dict[str, object] = {subject.names.model: subject.model}
+    if not subject.replayed:  # a step rebuilt from a loop leaves all its variables behind
+        roots[subject.names.step] = subject.step
+    return [
+        path
+        for path, thing in reach(roots)
+        if isinstance(thing, torch.Tensor) and thing.grad_fn is not None
+        if before.tensors.get(path) is not thing
+    ]
 
 
 def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -69,9 +70,9 @@ def evaluate(
     whole = len(indices) == split.batch_count and not recorder.thinned
     known = trace.failure is None and not trainer.overrides(live, "evaluate")
     failure = trace.failure
-    if failure and failure.stage == "compute_metrics" and not (whole or recorder.cure):
-        if failure.error not in _REGARDLESS_OF_ROWS:  # it may need the rows that were left out
-            trace = dataclasses.replace(trace, failure=None)
+    in_doubt = failure and failure.stage == "compute_metrics" and not (whole or recorder.cure)
+    if failure and in_doubt and failure.error not in _REGARDLESS_OF_ROWS:
+        trace = dataclasses.replace(trace, failure=None)  # it may need the rows that were left out
     batches = _with_joins(recorder.seen) if live.args.eval_do_concat_batches else recorder.seen
     dropped = rows % split.batch_size if rows and split.drop_last else 0
     kept = [array for batch in batches for array in batch.predictions]
@@ -89,6 +90,9 @@ def evaluate(
         metrics={k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)} or None,
         metrics_known=known,
         cure=recorder.cure,
+        metrics_type=recorder.metrics_type,
+        unsaveable={k: type(v).__name__ for k, v in metrics.items() if not _is_json(v)},
+        broadcast=recorder.broadcast,
         kept_bytes=_projected_bytes(batches, (rows or 0) - dropped),
         kept_on=device,
         free_bytes=_free_bytes(device),
@@ -112,6 +116,8 @@ class _Recorder:
         self.returned: LossReturn | None = None
         self.received: tuple[Array, ...] = ()
         self.cure: cures.Cure | None = None
+        self.metrics_type: str | None = None
+        self.broadcast: tuple[str, float, float] | None = None
         self.thinned = False
         self._subject, self._split, self._indices = subject, split, indices
         self._tracer, self._on_batch = tracer, on_batch
@@ -139,7 +145,7 @@ class _Recorder:
             self._tracer.feed(batch)
             last = index + 1 == self._split.batch_count
             self.seen.append(EvalBatch(index, len(rows), last))
-            yield batch, last or index == self._indices[-1] and self._split.batch_count is None
+            yield batch, last or (index == self._indices[-1] and self._split.batch_count is None)
 
     @contextlib.contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:
@@ -197,11 +203,15 @@ class _Recorder:
             return {}
         self._tracer.stage = "compute_metrics"
         try:
-            return self._metrics(result, **kwargs)
+            metrics = self._metrics(result, **kwargs)
         except Exception:
             if not kwargs:  # a batched metric keeps state, so a second call would not be the same
                 self.cure = cures.find(self._metrics, result, self._subject.tokenizer)
             raise
+        if not kwargs:
+            self.metrics_type = None if isinstance(metrics, Mapping) else type(metrics).__name__
+            self.broadcast = cures.broadcast(self._metrics, result)
+        return metrics
 
 
 def _leaves(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -210,6 +220,14 @@ def _leaves(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _leaves({f"{name}[{index}]": each for index, each in enumerate(part[:8])})
         else:
             yield name, part
+
+
+def _is_json(value: object) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _form_of(outputs: Any) -> Any:

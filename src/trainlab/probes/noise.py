@@ -110,7 +110,7 @@ def _mean_loss(
 
 def _differing(pairs: Iterable[Sequence[Any]]) -> tuple[str, ...]:
     """The fields whose numbers are not the same in both of a pair."""
-    names = {}
+    names: dict[str, None] = {}
     for one, other in pairs:
         others = fields_of(other)
         for name, part in fields_of(one).items():

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from trainlab.simulated_gpu import on_this_thread
 from trainlab.subject import Subject, anatomy, trainer
 from trainlab.subject.fields import tensors_in
+from trainlab.subject.graphs import leaves_of
 from trainlab.subject.snapshot import Snapshot, random_state_kept, storage_key
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -161,15 +162,7 @@ class _WriteGuard(TorchFunctionMode):
 
     def _adopt_leaves(self, loss: Any) -> None:
         """Keep the gradients of weights that the loss depends on and the snapshot did not find."""
-        pending = [tensor.grad_fn for tensor in tensors_in([loss])]
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-            leaf = getattr(node, "variable", None)
+        for leaf in leaves_of(tensors_in([loss])):
             if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in self._known:
                 self._known.add(id(leaf))
                 self._weights.add(storage_key(leaf))

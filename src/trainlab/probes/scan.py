@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tallies import Summary, Tally, histogram
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
-from trainlab.subject.blocks import ArrowBlocks, Block, is_plain_arrow, row_blocks
+from trainlab.subject.blocks import Block, Pick, row_blocks, stored_blocks
 from trainlab.subject.fields import map_tensors
 from trainlab.subject.splits import Split
 
@@ -33,6 +33,7 @@ class Scan:
         subject: Subject,
         split: Split,
         seconds: float,
+        picks: Iterable[Pick] = (),
         *,
         collated: bool = False,
         on_rows: Callable[[int], None] = lambda rows: None,
@@ -40,10 +41,10 @@ class Scan:
         self._subject, self._split, self._seconds = subject, split, seconds
         self._on_rows = on_rows
         self.collated = collated
-        plain = is_plain_arrow(split.rows.dataset) and not collated
-        self._arrow = ArrowBlocks(split.rows.dataset) if plain else None
-        self.scanned = len(split.rows.dataset) if plain else 0
-        self.complete = plain
+        self._picks = {str(pick): pick for pick in picks}
+        self._stored = None if collated else stored_blocks(split.rows.dataset)
+        self.scanned = len(split.rows.dataset) if self._stored else 0
+        self.complete = self._stored is not None
         self.failed_rows: list[int] = []  # that raised when read or collated
         self._limit: int | None = None
         self.columns = self._summarise()
@@ -83,15 +84,24 @@ class Scan:
         }
 
     def _rows_at(self, stored: np.ndarray) -> np.ndarray:
-        return self._arrow.rows_at(stored) if self._arrow else stored
+        return self._stored.rows_at(stored) if self._stored else stored
 
     @contextlib.contextmanager
     def _blocks(self, only: str | None = None) -> Iterator[Iterator[Block]]:
-        if self._arrow:
-            yield self._arrow.blocks(only)
+        column = self._picks[only].column if only in self._picks else only
+        if self._stored:
+            yield self._with_picks(self._stored.blocks(column), only)
         else:
             with rehearsal(self._subject):
-                yield row_blocks(self._rows(), only)
+                yield self._with_picks(row_blocks(self._rows(), column), only)
+
+    def _with_picks(self, blocks: Iterable[Block], only: str | None) -> Iterator[Block]:
+        for block in blocks:
+            if only in (None, block.column):
+                yield block
+            for name, pick in self._picks.items():
+                if pick.column == block.column and only in (None, name):
+                    yield pick.of(block)
 
     def _rows(self) -> Iterator[tuple[int, Any]]:
         first_pass = self._limit is None

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainlab.facts.setup import Adapter, Model, Table, Tokenizer, Training
 from trainlab.subject import Subject, anatomy, trainer
+from trainlab.subject.checkpoint_arguments import arguments_of
 from trainlab.subject.fields import is_readable
 from trainlab.subject.reach import reach
 
@@ -53,6 +54,9 @@ def describe_model(model: Any, tokenizer: Tokenizer | None) -> Model:
         adapter=_adapter(model),
         quantised=bool(getattr(base, "is_quantized", False)),
         trainable=sum(weight.requires_grad for weight in model.parameters()),
+        trainable_in_float16=sum(
+            weight.requires_grad and weight.dtype is torch.float16 for weight in model.parameters()
+        ),
         new_tokens=_new_tokens(table, tokenizer, checkpoint),
     )
 
@@ -78,6 +82,8 @@ def describe_tokenizer(tokenizer: Any) -> Tokenizer:
 def describe_training(live: Any) -> Training:
     args = live.args
     computes_metrics = live.compute_metrics is not None and not args.prediction_loss_only
+    steps = arguments_of(live).total_steps
+    warms_up = steps and live.lr_scheduler is None and args.lr_scheduler_type != "constant"
     return Training(
         label_names=tuple(live.label_names),
         collator=name_of(live.data_collator),
@@ -90,7 +96,16 @@ def describe_training(live: Any) -> Training:
         offloads_predictions=args.eval_accumulation_steps is not None,
         evaluates=args.eval_strategy != "no",
         use_cpu=args.use_cpu,
+        scales_loss=live.accelerator.scaler is not None,
+        steps=steps,
+        warmup_steps=args.get_warmup_steps(steps) if warms_up else 0,
     )
+
+
+def optimizer_kind(subject: Subject) -> str | None:
+    if subject.optimizer is not None:
+        return type(subject.optimizer).__name__
+    return subject.trainer and getattr(subject.trainer.args.optim, "value", None)
 
 
 def learning_rates(subject: Subject) -> tuple[float, ...]:

@@ -5,34 +5,31 @@ The scan only nominates rows. A fault is reported when a real batch of them show
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-import numpy as np
 import torch
 
 from trainlab.facts.data import IGNORED, Column, Data, TableUse
-from trainlab.facts.trace import Array, DryRun, Lookup
-from trainlab.probes import text
+from trainlab.facts.setup import Model
+from trainlab.facts.trace import DryRun, Lookup
+from trainlab.probes import assumed, columns, text
 from trainlab.probes.dry_run import dry_run, with_working_layout
-from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.scan import Scan
 from trainlab.probes.setup import name_of
 from trainlab.subject import Subject
-from trainlab.subject.blocks import first_values, is_plain_arrow
-from trainlab.subject.fields import describe
-from trainlab.subject.splits import Batch, Split
+from trainlab.subject.blocks import Pick, is_plain_arrow
+from trainlab.subject.splits import Batch, Split, cpu_only_for
 
 _MOST_WORST_BATCHES = 4
-_DROPPED_ROWS = 256
 _EDGE = 6
-
-# Stands in for a trace when the model cannot be run.
-Assume = Callable[[DryRun], tuple[Lookup, ...]]
 
 
 class Survey:
-    def __init__(self, subject: Subject, split: Split, assume: Assume | None = None) -> None:
-        self._subject, self._assume = subject, assume
+    """Unless `traced`, the model is never run, and its lookups are assumed from the usual names."""
+
+    def __init__(
+        self, subject: Subject, split: Split, model: Model | None, traced: bool = True
+    ) -> None:
+        self._subject, self._model, self._traced = subject, model, traced
         self.split = split
         self.scans: list[Scan] = []
         self.worst: list[Batch] = []
@@ -42,19 +39,19 @@ class Survey:
             self.runs.append(first)
 
     def run(self, rows: Batch) -> DryRun:
-        run = dry_run(self._subject, self.split, rows, model=self._assume is None)
-        if self._assume is None:
-            return run
-        trace = dataclasses.replace(run.trace, lookups=self._assume(run))
-        return dataclasses.replace(run, trace=trace)
+        run = dry_run(self._subject, self.split, rows, model=self._traced)
+        unseen = assumed.refused_lookups if self._traced else assumed.assumed_lookups
+        lookups = run.trace.lookups + unseen(self._model, run)
+        return dataclasses.replace(run, trace=dataclasses.replace(run.trace, lookups=lookups))
 
     def scan(self, seconds: float, on_rows: Callable[[int], None]) -> None:
         """Scan the stored rows and, if ids appear only in collation, the collated ones too."""
-        stored = Scan(self._subject, self.split, seconds, on_rows=on_rows)
+        picks = {pick for run in self.runs for pick in columns.picks(run)}
+        stored = Scan(self._subject, self.split, seconds, picks, on_rows=on_rows)
         self.scans.append(stored)
         if stored.complete:
             self.split.rows.count = stored.scanned
-        fed = {x.field for x in self._lookups() if x.kind != "position" or x.field is None}
+        fed = {x.field for x in self._lookups() if x.kind != "position"}
         if any(field and self.source_of(field) is None for field in fed):
             collated = Scan(self._subject, self.split, seconds, collated=True, on_rows=on_rows)
             self.scans.append(collated)
@@ -78,12 +75,15 @@ class Survey:
                 batches.append(last)
         self.runs += map(self.run, batches)
 
-    def source_of(self, field: str | None) -> tuple[Scan, Column] | None:
-        """The scanned column that a field of the batch is made from."""
+    def source_of(self, field: str | None, part: int | None = None) -> tuple[Scan, Column] | None:
+        """The scanned column that a field of the batch, or one part of it, is made from."""
         for scan in self.scans if field and self.runs else ():
-            name = field if scan.collated else _column_behind(str(field), self.runs[0])
-            if name in scan.columns:
-                return scan, scan.columns[name]
+            column = field if scan.collated else columns.column_behind(str(field), self.runs[0])
+            for name in (
+                (str(Pick(column, part)), str(Pick(column, None)), column) if column else ()
+            ):
+                if name in scan.columns:
+                    return scan, scan.columns[name]
         return None
 
     def data(self) -> Data:
@@ -103,7 +103,10 @@ class Survey:
             collator=split.collator and name_of(split.collator),
             movable=lasting and not (loader.num_workers or loader.pin_memory or recurrent),
             columns={k: v for scan in reversed(self.scans) for k, v in scan.columns.items()},
-            dropped=self._dropped(),
+            cpu_only_for=cpu_only_for(self._subject, split),
+            draws_tokens=getattr(split.collator, "mlm", False) is True
+            and getattr(split.collator, "random_replace_prob", 0) > 0,
+            dropped=columns.dropped(self._subject, split, next(iter(self.runs), None)),
         )
 
     def tables(self, more: Iterable[Lookup] = ()) -> list[TableUse]:
@@ -120,7 +123,7 @@ class Survey:
     def _sure_suspects(self) -> Iterator[int]:
         """Rows that break a limit which the trace found, or that could not be read."""
         for lookup in self._lookups():
-            if source := self.source_of(lookup.field):
+            if source := self.source_of(lookup.field, lookup.part):
                 column, room = source[1], range(-lookup.offset, lookup.rows - lookup.offset)
                 if lookup.kind == "position":
                     ends = [column.longest] if column.longest.value > room.stop else []
@@ -139,7 +142,7 @@ class Survey:
 
     def _other_suspects(self, first: DryRun) -> list[int]:
         """Rows that go beyond the first batch, where no limit is known."""
-        rows = []
+        rows: list[int] = []
         limited = {x.field for x in first.trace.lookups if x.kind != "position"}
         for field, array in first.batch.items():
             if not (source := self.source_of(field)):
@@ -167,7 +170,7 @@ class Survey:
         bad = tuple(sorted({index for lookup in lookups for index in lookup.bad}))
         ends = [end for lookup in lookups for end in (lookup.low, lookup.high)]
         column = offenders = None
-        if source := self.source_of(worst.field):
+        if source := self.source_of(worst.field, worst.part):
             scan, column = source
             if worst.kind == "position":
                 offenders = scan.longer(column.name, rows - offset) if bad else None
@@ -187,11 +190,12 @@ class Survey:
             high=max(ends),
             offset=offset,
             ignored=worst.ignored,
-            column=column and column.name,
+            column=column.name if column else None,
             bad=bad,
             texts=self._texts(worst, [*bad, *(offenders.uses if offenders else ())]),
             offenders=offenders,
             line=worst.line,
+            part=worst.part,
         )
 
     def _texts(self, lookup: Lookup, ids: list[int]) -> dict[int, str]:
@@ -202,46 +206,3 @@ class Survey:
             return {}
         ids = [*ids, *range(lookup.rows - _EDGE, lookup.rows + _EDGE)]
         return {id_: found for id_ in ids if (found := text.text_of(tokenizer, id_))}
-
-    def _dropped(self) -> dict[str, Array]:
-        """The columns that Trainer removes before the collator sees them."""
-        split = self.split
-        if split.kept_columns is None:
-            return {}
-        if (stored := first_values(split.original, _DROPPED_ROWS, split.kept_columns)) is None:
-            if not self.runs or not self.runs[0].raw:
-                return {}
-            with rehearsal(self._subject):
-                rows = [row for row in split.rows.fetch(self.runs[0].rows) if type(row) is dict]
-            names = [name for row in rows[:1] for name in row if name not in split.kept_columns]
-            stored = {name: [_plain(row.get(name)) for row in rows] for name in names}
-        return {name: describe(name, values) for name, values in stored.items()}
-
-
-def _plain(value: Any) -> Any:
-    small = isinstance(value, torch.Tensor) and value.ndim == 0
-    return value.item() if small else value
-
-
-def _column_behind(field: str, run: DryRun) -> str | None:
-    """The column of the same name, or else the one whose values the field holds."""
-    if not run.raw:
-        return None
-    columns = {name: array for name, array in run.raw[0].items() if array.nbytes}
-    for name in (field, *(("label", "label_ids") if field == "labels" else ())):
-        if name in columns and not name.startswith("["):
-            return name
-    if (array := run.batch.get(field)) is None or array.values is None:
-        return field if field in columns else None
-    held = np.unique(array.values)
-
-    def likeness(name: str) -> tuple[float, bool]:
-        parts = [row[name].values for row in run.raw if name in row]
-        if any(part is None for part in parts):
-            return 0, False
-        stored = np.unique(np.concatenate([np.ravel(part) for part in parts]))
-        shared = len(np.intersect1d(stored, held))
-        return shared / max(len(stored), len(held) - 1, 1), name == field
-
-    best = max(columns, key=likeness, default=None)
-    return best if best is not None and likeness(best)[0] > 0.5 else None

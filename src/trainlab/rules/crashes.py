@@ -22,8 +22,8 @@ _SAVINGS = {
     ),
     "weights": ("# Load the model in bfloat16 or in 4 bits, and train a LoRA adapter.",) * 2,
     "batch and activations": (
-        "TrainingArguments(..., per_device_{split}_batch_size={half}, gradient_accumulation_steps=2,\n"
-        "                  gradient_checkpointing=True)",
+        "TrainingArguments(..., per_device_{split}_batch_size={half},\n"
+        "                  gradient_accumulation_steps=2, gradient_checkpointing=True)",
         "DataLoader(..., batch_size={half})  # and add loss.item(), not loss, to running totals",
     ),
 }

@@ -132,7 +132,7 @@ def _cause(facts: Facts, stray: Operand, device: str) -> tuple[str, str, str, Fi
             name,
             "It comes from the batch, and a DataLoader leaves its batches on the CPU."
             if stray.array.device == "cpu"
-            else "It comes from the batch, which was sent to another device than this part runs on.",
+            else "It comes from the batch, which was sent to another device than this part is on.",
             Fix(
                 f"{name} = {name}.to({device!r})",
                 placement.move_batches(device) if movable else None,
@@ -172,7 +172,8 @@ def host_only(facts: Facts) -> Iterator[Finding]:
         if not (to_numpy or failure.operation == "_pack_padded_sequence") or not failure.operands:
             continue
         operand = failure.operands[-1]
-        name, device = operand.variable or "tensor", operand.array.device
+        name = operand.variable or ("tensor" if to_numpy else "lengths")
+        device = operand.array.device
         inside = f" in {failure.line.function}" if failure.line else ""
         if to_numpy and (device != "cpu" or "grad" in failure.text):
             state = f"is on {device}" if device != "cpu" else "needs a gradient"
@@ -196,6 +197,31 @@ def host_only(facts: Facts) -> Iterator[Finding]:
             fix=Fix(code),
         )
         return
+
+
+@rule(
+    "a loader that pins or forks gets its batches on the CPU",
+    "tensor-needed-on-cpu",
+    view="Devices",
+    needs=lambda facts: facts.devices and facts.devices.gpus and facts.dry_runs,
+    crashes=True,
+)
+def loading(facts: Facts) -> Iterator[Finding]:
+    for run in facts.dry_runs:
+        setting = facts.split(run.split).cpu_only_for
+        moved = [array for array in run.batch.values() if array.device.startswith("cuda")]
+        if setting and moved:
+            yield finding(
+                "error",
+                "tensor-needed-on-cpu",
+                f"the dataset or collator puts {moved[0].name} on {moved[0].device}, and {setting} "
+                "needs it on the cpu",
+                "Only CPU tensors can be pinned, and a forked worker cannot use CUDA.",
+                fix=Fix(
+                    f"# Move each batch after loading, as Trainer does, or switch off {setting}."
+                ),
+            )
+            return
 
 
 @rule(
@@ -256,4 +282,4 @@ def idle_gpu(facts: Facts) -> Iterator[Finding]:
     )
 
 
-RULES = (meta, meetings, host_only, optimizer_state, idle_gpu)
+RULES = (meta, meetings, host_only, loading, optimizer_state, idle_gpu)

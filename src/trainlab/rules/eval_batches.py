@@ -1,5 +1,6 @@
 """Evaluation gives one prediction for each example, and the batches can be joined and kept."""
 
+import re
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
@@ -22,6 +23,34 @@ def outputs_are_cut(evaluation: Evaluation) -> bool:
 
 
 @rule(
+    "compute_loss takes the arguments that Trainer passes",
+    "compute-loss-signature",
+    view=None,
+    needs=lambda facts: facts.training and facts.training.custom_loss and facts.traces,
+    crashes=True,
+)
+def signature(facts: Facts) -> Iterator[Finding]:
+    for failure in facts.failures:
+        refused = re.search(
+            r"compute_loss\(\) got an unexpected keyword argument '(\w+)'", failure.text
+        )
+        if refused:
+            counts_items = refused[1] == "num_items_in_batch"
+            yield finding(
+                "error",
+                "compute-loss-signature",
+                f"Trainer passes {refused[1]} to compute_loss, and yours does not take it",
+                "Guides from before transformers 4.46 leave it out." if counts_items else None,
+                fix=Fix(
+                    "def compute_loss(self, model, inputs, return_outputs=False, "
+                    "num_items_in_batch=None):",
+                    hooks.accept_item_count if counts_items else None,
+                ),
+            )
+            return
+
+
+@rule(
     "compute_loss returns what evaluation expects",
     "compute-loss-ignores-return-outputs",
     "compute-loss-outputs-cut",
@@ -39,7 +68,7 @@ def returned_outputs(facts: Facts) -> Iterator[Finding]:
                 "error",
                 "compute-loss-ignores-return-outputs",
                 "compute_loss returns the loss alone, also when return_outputs is True",
-                "Training works. Evaluation unpacks the result as a (loss, outputs) pair, and fails.",
+                "Training works. Evaluation unpacks it as a (loss, outputs) pair, and fails.",
                 at=returned.line,
                 fix=Fix(
                     _RETURN_PAIR.format(outputs="outputs"), hooks.return_outputs if once else None
@@ -111,7 +140,7 @@ def joining(facts: Facts) -> Iterator[Finding]:
             yield finding(
                 "error",
                 "eval-batch-axis-lost",
-                f"squeeze() removes the batch axis from eval batch {odd.index}, which has only 1 row",
+                f"squeeze() removes the batch axis from eval batch {odd.index}, of only 1 row",
                 f"It turns {squeeze.detail}, and the predictions come out as "
                 f"{odd.predictions[0].shape}. So the eval batch size seems to be the cause.",
                 at=squeeze.line,
@@ -163,6 +192,28 @@ def _unjoinable(facts: Facts, first: EvalBatch, broken: EvalBatch) -> Finding:
         "Evaluation keeps every output of the model, and pads only the second axis to join them.",
         fix=fix,
     )
+
+
+@rule(
+    "evaluation can keep every output",
+    "predictions-cannot-join",
+    view="Eval batches",
+    needs=lambda facts: any(evaluation.returned for evaluation in facts.evaluations),
+    crashes=True,
+)
+def output_types(facts: Facts) -> Iterator[Finding]:
+    for evaluation in facts.evaluations[:1]:
+        failure, returned = evaluation.trace.failure, evaluation.returned
+        if not (failure and returned and "Unsupported type" in failure.text):
+            return
+        for output in [x for x in returned.outputs if f"{x.dtype}'" in failure.text][:1]:
+            yield finding(
+                "error",
+                "predictions-cannot-join",
+                f"the output {output.name} is a {output.dtype}, and evaluation joins only tensors",
+                "It keeps every output of the model, to hand them to compute_metrics.",
+                fix=Fix(f"# Leave {output.name} out of the outputs, or pass it in ignore_keys."),
+            )
 
 
 @rule(
@@ -228,4 +279,4 @@ def memory(facts: Facts) -> Iterator[Finding]:
     )
 
 
-RULES = (returned_outputs, joining, drop_last, memory)
+RULES = (signature, returned_outputs, joining, output_types, drop_last, memory)

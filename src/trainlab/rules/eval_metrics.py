@@ -10,7 +10,7 @@ from trainlab.fixes import hooks, settings
 from trainlab.rules.eval_batches import outputs_are_cut
 from trainlab.rules.phrases import raised
 from trainlab.rules.rule import finding, rule
-from trainlab.wording import listed
+from trainlab.wording import listed, quoted
 
 
 @rule(
@@ -48,7 +48,7 @@ def label_names(facts: Facts) -> Iterator[Finding]:
         yield finding(
             "warning",
             "eval-labels-not-found",
-            f"the {run.split} batches have no {listed(missing) or 'labels'}, so no loss is computed",
+            f"the {run.split} batches have no {listed(missing) or 'labels'}, and so no loss",
             f"They hold {listed(run.batch)}. {effect}",
             fix=Fix(
                 "# Add the labels to the eval data. If the loss needs none:\n"
@@ -112,7 +112,7 @@ def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Findi
         return finding(
             "error",
             "metrics-need-generation",
-            "compute_metrics expects generated token ids and gets logits: predict_with_generate is off",
+            "compute_metrics expects generated ids and gets logits: predict_with_generate is off",
             f"Its predictions are {shown}. Given ids, it runs.",
             at=failure.line,
             fix=Fix(
@@ -134,4 +134,45 @@ def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Findi
     )
 
 
-RULES = (label_names, metrics_input)
+@rule(
+    "compute_metrics returns numbers by name, and pairs each prediction with its label",
+    "metrics-not-numbers",
+    "metrics-broadcast",
+    view="Eval batches",
+    needs=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
+    crashes=True,
+)
+def metrics_output(facts: Facts) -> Iterator[Finding]:
+    evaluation = next(each for each in facts.evaluations if each.received)
+    arguments = facts.run and facts.run.arguments
+    saved = arguments and "no" not in (arguments.save_strategy, arguments.eval_strategy)
+    if evaluation.metrics_type:
+        yield finding(
+            "error",
+            "metrics-not-numbers",
+            f"compute_metrics returns a {evaluation.metrics_type}, and Trainer needs a dict",
+            fix=Fix('return {"accuracy": value}'),
+        )
+    for key, kind in list(evaluation.unsaveable.items())[:1] if saved else ():
+        name = quoted(key.removeprefix(f"{evaluation.split}_"))
+        yield finding(
+            "error",
+            "metrics-not-numbers",
+            f"the metric {name} is a {kind}, which cannot be saved as JSON",
+            "Metrics go into trainer_state.json, so the first save after an evaluation fails.",
+            fix=Fix("value.tolist()  # or return one number for each class"),
+        )
+    if evaluation.broadcast:
+        metric, as_column, as_row = evaluation.broadcast
+        predictions, labels = (array.shape for array in evaluation.received)
+        yield finding(
+            "error",
+            "metrics-broadcast",
+            f"compute_metrics broadcasts predictions {predictions} against labels {labels}",
+            f"Perfect predictions get {quoted(metric)} {as_column:.4g} as a column, which is how "
+            f"they come, and {as_row:.4g} as a row.",
+            fix=Fix("predictions = predictions.squeeze(-1)"),
+        )
+
+
+RULES = (label_names, metrics_input, metrics_output)

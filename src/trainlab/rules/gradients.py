@@ -1,31 +1,29 @@
-"""The loss is finite, its gradient reaches the weights, and the optimizer holds those weights."""
+"""The model knows its weights, and the loss's gradient reaches them."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 
 from trainlab.facts import Facts
-from trainlab.facts.data import IGNORED
-from trainlab.facts.trace import Array, Event, Trace, Weight
+from trainlab.facts.trace import Event, Trace, Weight
 from trainlab.finding import Finding, Fix
-from trainlab.fixes import optimizer, placement, settings
-from trainlab.rules.labels import nothing_counts
-from trainlab.rules.phrases import batch_of, in_rows, means_to_train, ran
+from trainlab.fixes import placement, settings
+from trainlab.rules.phrases import failed_runs, means_to_train, ran
 from trainlab.rules.rule import finding, rule
-from trainlab.wording import counted, listed, quoted
+from trainlab.wording import listed, quoted
 
 # No one converts between two layers in order to stop the gradient, as they do with `detach`.
 _CONVERSIONS = ("numpy", "__array__", "tolist", "tensor")
-_LARGEST_RATE = 100  # plain SGD on language models goes up to 30; "2e5" lacks its minus sign
+_FLAT = ("round", "sign", "floor", "ceil")
 
 
-def _backward(facts: Facts) -> Trace | None:
+def backward_trace(facts: Facts) -> Trace | None:
     """The first trace that reached the backward pass on the data as it is."""
     traces = (run.trace for run in facts.training_runs)
     return next((x for x in traces if x.weights and not any(y.bad for y in x.lookups)), None)
 
 
-def _modules(weights: Sequence[Weight]) -> str:
+def modules_of(weights: Sequence[Weight]) -> str:
     return listed(
         dict.fromkeys(weight.name.rpartition(".")[0] or weight.name for weight in weights)
     )
@@ -39,7 +37,7 @@ def _modules(weights: Sequence[Weight]) -> str:
     crashes=True,
 )
 def registration(facts: Facts) -> Iterator[Finding]:
-    trace = _backward(facts)
+    trace = backward_trace(facts)
     hidden = [x.name for x in trace.weights if not x.registered and x.gradient] if trace else []
     strays = [
         (failure, operand)
@@ -53,12 +51,13 @@ def registration(facts: Facts) -> Iterator[Finding]:
         kind = "Dict" if re.match(r"\[['\"]", path[len(holder) :]) else "List"
         wrapper = ("Parameter" if path.endswith("]") else "Module") + kind
         attribute = holder.rpartition(".")[2]
-        code, what = f"nn.{wrapper}(self.{attribute})", f"a plain {kind.lower()}"
+        code, what = f"nn.{wrapper}(self.{attribute})  # in __init__", f"a plain {kind.lower()}"
         if path == holder:
-            code, what = f"nn.Parameter(self.{attribute})", "a plain tensor"
+            code = "nn.Parameter(tensor.to(device))  # a Parameter's .to() is a plain tensor again"
+            what = "a plain tensor"
         harm = "The optimizer does not train it, and checkpoints do not hold it."
         if strays:
-            failure, stray = strays[0]
+            stray = strays[0][1]
             harm = f"model.to() passed it by, so {stray.origin} is still on {stray.array.device}."
         yield finding(
             "error",
@@ -67,9 +66,28 @@ def registration(facts: Facts) -> Iterator[Finding]:
             harm,
             at=strays[0][0].line if strays else None,
             fix=Fix(
-                f"self.{attribute} = {code}  # in __init__",
+                f"self.{attribute} = {code}",
                 placement.register_layers(holder) if path.count("[") == 1 else None,
             ),
+        )
+
+
+@rule(
+    "layers outlive the step",
+    "layer-made-in-forward",
+    view="Gradients",
+    needs=lambda facts: backward_trace(facts) and means_to_train(facts),
+)
+def new_layers(facts: Facts) -> Iterator[Finding]:
+    trace = backward_trace(facts)
+    for event in trace.new_layers[:1] if trace else ():
+        yield finding(
+            "error",
+            "layer-made-in-forward",
+            f"a {event.detail} is built during the forward pass, so it is never trained",
+            "It starts from random weights, and the optimizer was made before it existed.",
+            at=event.line,
+            fix=Fix(f"self.layer = nn.{event.detail}(...)  # in __init__; call it in forward"),
         )
 
 
@@ -79,11 +97,11 @@ def registration(facts: Facts) -> Iterator[Finding]:
     "graph-cut",
     "loss-not-scalar",
     view="Gradients",
-    needs=lambda facts: _backward(facts) and means_to_train(facts),
+    needs=lambda facts: backward_trace(facts) and means_to_train(facts),
     crashes=True,
 )
 def gradient_flow(facts: Facts) -> Iterator[Finding]:
-    trace = _backward(facts)
+    trace = backward_trace(facts)
     if trace is None or (facts.devices and any(x.offloaded for x in facts.devices.tensors)):
         return
     failure = trace.failure
@@ -104,14 +122,33 @@ def gradient_flow(facts: Facts) -> Iterator[Finding]:
         if failure or facts.loop == "trainer":
             yield _nothing_trainable(facts, len(trace.weights))
         return
-    flat = any(cut.operation in ("round", "sign", "floor", "ceil") for cut in trace.cuts)
-    reached = [x for x in trainable if (x.gradient if flat else x.gradient is not None)]
-    missed = [weight for weight in trainable if weight.used and weight.gradient is None]
-    inner = [x for x in trace.cuts if x.operation in _CONVERSIONS and x.detail]
-    if not reached:
-        yield _cut(facts, "no gradient reaches the model: the loss is cut off from it", trace.cuts)
-    elif missed and inner:
-        yield _cut(facts, f"no gradient reaches {_modules(missed)}: the graph is cut", inner)
+    flat = any(cut.operation in _FLAT for cut in trace.cuts)
+    if not any(x.gradient if flat else x.gradient is not None for x in trainable):
+        yield _wholly_cut(facts, trace.cuts)
+    else:
+        yield from _partly_cut(facts, trace)
+
+
+def _partly_cut(facts: Facts, trace: Trace) -> Iterator[Finding]:
+    missed = [x for x in trace.weights if x.trainable and x.used and x.gradient is None]
+    inner = [cut for cut in trace.cuts if cut.feeds_layer and cut.by_user]
+    severed = {name for cut in inner for name in cut.severed}
+    if missed and (converted := next((x for x in inner if x.operation in _CONVERSIONS), None)):
+        cause, code = _cause_of(facts, converted)
+        message = f"no gradient reaches {modules_of(missed)}: the graph is cut"
+        yield finding("error", "graph-cut", message, cause, at=converted.line, fix=Fix(code))
+    elif idle := [x for x in missed if x.optimized and x.name in severed]:
+        cut = next(cut for cut in inner if idle[0].name in cut.severed)
+        cause, code = _cause_of(facts, cut)
+        yield finding(
+            "warning",
+            "graph-cut",
+            f"no gradient reaches {modules_of(idle)}, though trainable and in the optimizer",
+            cause,
+            "If that is meant, freeze those layers with requires_grad_(False).",
+            at=cut.line,
+            fix=Fix(code),
+        )
 
 
 def _nothing_trainable(facts: Facts, count: int) -> Finding:
@@ -130,151 +167,79 @@ def _nothing_trainable(facts: Facts, count: int) -> Finding:
     return finding("error", "nothing-trainable", message, cause, fix=fix)
 
 
-def _cut(facts: Facts, message: str, cuts: Sequence[Event]) -> Finding:
-    cut = next((x for x in cuts if x.by_user or x.operation == "no_grad"), None)
-    cause = "The loss does not depend on any trainable parameter of this model."
-    code = "# Compute the loss from this model's output, with torch operations only."
-    if cut and cut.operation == "no_grad":
-        cause = "The forward pass runs with gradients off: under no_grad, or in a checkpointed "
-        cause += "block whose inputs need none."
-        code = f"# Remove no_grad. With gradient checkpointing:\n{facts.names.model}.enable_input_require_grads()"
-    elif cut:
-        name = {"tensor": "torch.tensor()", "data": ".data"}.get(cut.operation)
-        cause = f"{name or '.' + cut.operation.strip('_') + '()'} lets no gradient through. "
-        cause += "Setting requires_grad=True on the result hides the error and connects nothing."
-        code = "# Keep the tensors themselves: torch.stack(values), not torch.tensor(values)."
-        if cut.operation in ("argmax", "round", "sign", "floor", "ceil", "long", "int"):
-            code = f"# Give the loss the scores from before {cut.operation}."
-        elif cut.operation in ("detach", "data"):
-            code = f"# Remove .{cut.operation} from what the loss is computed on."
-    return finding(
-        "error", "graph-cut", message, cause, at=cut.line if cut else None, fix=Fix(code)
-    )
+def _wholly_cut(facts: Facts, cuts: Sequence[Event]) -> Finding:
+    message = "no gradient reaches the model: the loss is cut off from it"
+    if (cut := max(cuts, key=lambda cut: cut.by_user, default=None)) is None:
+        cause = "The loss does not depend on any trainable parameter of this model."
+        code = "# Compute the loss from this model's output, with torch operations only."
+        return finding("error", "graph-cut", message, cause, fix=Fix(code))
+    cause, code = _cause_of(facts, cut)
+    hidden = "Setting requires_grad=True on the loss hides the error and connects nothing."
+    return finding("error", "graph-cut", message, cause, hidden, at=cut.line, fix=Fix(code))
 
 
-@rule(
-    "the optimizer holds the parameters that get gradients",
-    "optimizer-misses-parameters",
-    view="Gradients",
-    needs=lambda facts: (trace := _backward(facts)) and trace.weights[0].optimized is not None,
-)
-def optimizer_holds(facts: Facts) -> Iterator[Finding]:
-    trace = _backward(facts)
-    learning = (
-        [x for x in trace.weights if x.registered and x.gradient is not None] if trace else []
-    )
-    if not (missing := [weight for weight in learning if weight.optimized is False]):
-        return
-    stale, sure = facts.stale_parameters, bool(facts.stale_parameters) or missing == learning
-    names = facts.names
-    cause = "If that is meant, freeze them with requires_grad_(False), which also saves memory."
-    if stale:
-        cause = (
-            f"It holds {counted(stale, 'parameter')} that the model no longer has. It was built "
-            "before a layer was replaced or resized, or for another model."
+def _cause_of(facts: Facts, cut: Event) -> tuple[str, str]:
+    """A sentence on the cut, and the code that mends it."""
+    operation = cut.operation.strip("_")
+    if operation == "no_grad" and cut.by_user:
+        return "The layers run under no_grad.", "# Remove no_grad from around what is to train."
+    if operation == "no_grad":
+        return (
+            "The layers run with gradients off, as in a checkpointed block whose inputs need none.",
+            f"{facts.names.model}.enable_input_require_grads()  # or remove no_grad",
         )
-    elif sure:
-        cause = "It was built before these were added or unfrozen."
-    yield finding(
-        "error" if sure else "warning",
-        "optimizer-misses-parameters",
-        f"the optimizer does not hold {_modules(missing)}, so "
-        f"{counted(sum(weight.count for weight in missing), 'weight')} get gradients and never change",
-        cause,
-        fix=Fix(
-            f"{names.optimizer} = type({names.optimizer})({names.model}.parameters(), "
-            f"lr={facts.learning_rates[0]!r})  # create the optimizer last"
-            if facts.learning_rates
-            else "# Create the optimizer after the last change to the model.",
-            optimizer.take_up([weight.name for weight in missing]) if sure else None,
-        ),
-    )
+    name = {"tensor": "torch.tensor()", "data": ".data"}.get(operation, f".{operation}()")
+    code = "# Keep the tensors themselves: torch.stack(values), not torch.tensor(values)."
+    if operation in ("argmax", "long", "int", *_FLAT):
+        code = f"# Give the loss the scores from before {operation}."
+    elif operation in ("detach", "data"):
+        code = f"# Remove {name} from what the loss is computed on."
+    elif operation in ("numpy", "array"):
+        code = "# Do this computation with torch's operations, not NumPy's."
+    return f"{name} lets no gradient through.", code
 
 
 @rule(
-    "the data, the loss and the gradients are finite",
-    "non-finite-data",
-    "non-finite-loss",
-    "non-finite-gradient",
+    "each step has a graph of its own",
+    "graph-reused",
     view="Gradients",
-    needs=lambda facts: facts.dry_runs,
+    needs=lambda facts: any(trace.carried for trace in facts.traces),
     crashes=True,
 )
-def finite(facts: Facts) -> Iterator[Finding]:
-    for run in facts.dry_runs:
-        trace, data = run.trace, facts.split(run.split)
-        if any(lookup.bad for lookup in trace.lookups) or nothing_counts(run):
-            continue
-        bad_loss = trace.loss is not None and not math.isfinite(trace.loss)
-        exploded = [x for x in trace.weights if x.gradient and not math.isfinite(x.gradient)]
-        hurt = bad_loss or exploded or (trace.failure and not trace.failure.mixes_devices)
-        # A failure that the first batch shares has another cause than these rows.
-        hurt = hurt and (bad_loss or run is not facts.dry_runs[0] or "None" in str(trace.failure))
-        for name, column in data.columns.items() if hurt else ():
-            if column.non_finite and set(column.non_finite.rows) & set(run.rows):
-                yield finding(
-                    "error",
-                    "non-finite-data",
-                    f"{name} holds NaN, infinite or missing values in {in_rows(column.non_finite, data)}",
-                    f"A batch with them {'gives a loss of ' + str(trace.loss) if bad_loss else 'fails'}.",
-                    fix=Fix(f"# Filter out those rows of {data.variable}, or fill the values in."),
-                )
-                return
-        if bad_loss and not _all_labels_ignored(run.batch.get("labels")):
-            event = trace.non_finite
-            inside = f" in {event.module}" if event and event.module else ""
+def reuse(facts: Facts) -> Iterator[Finding]:
+    for run, failure in list(failed_runs(facts))[:1]:
+        if (carried := run.trace.carried) and re.search("second time|inplace op", failure.text):
             yield finding(
                 "error",
-                "non-finite-loss",
-                f"the loss is {trace.loss} on a batch of {batch_of(run)}",
-                event and f"It begins at {event.operation.strip('_')}{inside}: {event.detail}.",
-                "float16 overflows past 65,504: try bfloat16, or float32 weights under autocast."
-                if trace.half_precision
-                else None,
-                at=event.line if event else None,
-                fix=Fix("x.clamp(min=1e-8)  # before a log, a root or a division")
-                if event and re.search("log|sqrt|div|pow", event.operation)
-                else None,
+                "graph-reused",
+                f"{listed(carried)} carries an earlier step's graph into the next step",
+                "That graph was freed by its own backward pass, so the second step fails. "
+                "retain_graph=True hides the error, and makes every step slower than the last.",
+                at=failure.line,
+                fix=Fix(f"{carried[0]} = {carried[0]}.detach()  # after each step"),
             )
-            return
-        if exploded and not bad_loss and not trace.half_precision:
-            yield finding(
-                "error",
-                "non-finite-gradient",
-                f"the loss is finite, and the gradient of {_modules(exploded)} is not",
-                f"One step on {batch_of(run)} makes those weights NaN. The usual causes are a "
-                "root or a norm of zero, and a torch.where whose unused branch is not finite.",
-                fix=Fix(
-                    "(x + 1e-8).sqrt()  # keep the input away from where the slope is infinite"
-                ),
-            )
-            return
-
-
-def _all_labels_ignored(labels: Array | None) -> bool:
-    return (
-        labels is not None and labels.values is not None and bool((labels.values == IGNORED).all())
-    )
 
 
 @rule(
-    "the learning rate can train",
-    "learning-rate",
+    "some gradient is not zero",
+    "zero-gradient",
     view="Gradients",
-    needs=lambda facts: facts.learning_rates,
+    needs=lambda facts: backward_trace(facts) and means_to_train(facts),
 )
-def learning_rate(facts: Facts) -> Iterator[Finding]:
-    rate = max(facts.learning_rates)
-    # A hand-written schedule may start from zero; a Trainer's scales the rate that it is given.
-    if rate > _LARGEST_RATE or (rate == 0 and facts.training):
+def vanished(facts: Facts) -> Iterator[Finding]:
+    traces = [run.trace for run in facts.training_runs]
+    norms = {x.gradient for trace in traces for x in trace.weights if x.gradient is not None}
+    told = any(cut.operation in _FLAT for trace in traces for cut in trace.cuts)
+    finite_loss = all(x.sound and x.loss and math.isfinite(x.loss) for x in traces)
+    if norms == {0} and finite_loss and not told:
         yield finding(
             "warning",
-            "learning-rate",
-            f"the learning rate is {rate:g}, so the weights "
-            + ("blow up in the first steps" if rate else "never change"),
-            "Its exponent may lack a minus sign." if rate else None,
-            fix=Fix("learning_rate=5e-5  # a usual start for fine-tuning"),
+            "zero-gradient",
+            f"every gradient is exactly zero, at a loss of {traces[0].loss:.3g}",
+            "No step can change the weights. The usual causes are a ReLU or a clamp that is flat "
+            "for every output, and layers that all start at zero.",
+            fix=Fix("# Remove the last activation, or initialise the layers at random."),
         )
 
 
-RULES = (registration, gradient_flow, finite, optimizer_holds, learning_rate)
+RULES = (registration, new_layers, gradient_flow, reuse, vanished)

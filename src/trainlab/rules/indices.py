@@ -25,7 +25,8 @@ def _overflows(facts: Facts, *kinds: IndexKind) -> list[TableUse]:
 def _source(use: TableUse) -> str:
     """`film_ids`, or `batch[1]` for a part of a tuple."""
     field = use.field or "an index computed in the model"
-    return f"batch{field}" if field.startswith("[") else field
+    part = "" if use.part is None else f"[:, {use.part}]"
+    return f"batch{field}{part}" if field.startswith("[") else field + part
 
 
 @rule(
@@ -49,7 +50,8 @@ def positions(facts: Facts) -> Iterator[Finding]:
         yield finding(
             "error",
             "sequence-too-long",
-            f"a sequence of {longest:,} is longer than the {use.capacity:,} positions of {use.table}",
+            f"a sequence of {longest:,} is longer than the {use.capacity:,} positions of "
+            + use.table,
             f"The table has {use.rows:,} rows, but the model numbers positions from {use.offset}."
             if use.offset
             else None,

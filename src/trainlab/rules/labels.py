@@ -1,7 +1,6 @@
-"""The right labels count, in the right places, and padding is masked."""
+"""The right labels count, in the right places."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,78 +8,30 @@ from trainlab.facts import Facts
 from trainlab.facts.data import IGNORED
 from trainlab.facts.trace import DryRun, LossCall
 from trainlab.finding import Finding, Fix
-from trainlab.fixes import data as data_fixes
-from trainlab.rules.phrases import batch_of, can_edit_data, ran
+from trainlab.fixes import settings
+from trainlab.rules.phrases import batch_of, ran
 from trainlab.rules.rule import finding, rule
-from trainlab.wording import counted, quoted, snippet
+from trainlab.rules.sequences import class_losses, grid_of, has_sequences, sequences_in, token_field
+from trainlab.wording import counted, snippet
 
 _ENOUGH_TARGETS = 8  # to tell a shift from a coincidence
 _ENOUGH_TO_MASK = 100  # tokens, of which random masking is all but sure to choose one
-
-
-class _Sequences(NamedTuple):
-    """A batch whose loss has a target for each token."""
-
-    run: DryRun
-    call: LossCall | None  # None if the loss is fused, or not one of torch's
-    field: str
-    labels: np.ndarray
-    ids: np.ndarray | None  # the inputs, if they line up with the labels
-    mask: np.ndarray | None
-
-    @property
-    def counted(self) -> np.ndarray:
-        ignored = self.call.ignored if self.call else IGNORED
-        return (self.labels != ignored) & (self.labels != IGNORED)
-
-
-def _grid(run: DryRun, field: str | None) -> np.ndarray | None:
-    array = run.batch.get(field or "")
-    return array.values if array and len(array.shape) == 2 and not array.is_float else None
-
-
-def _token_field(run: DryRun) -> str:
-    return next((x.field for x in run.trace.lookups if x.kind == "token" and x.field), "input_ids")
-
-
-def _class_losses(run: DryRun) -> list[LossCall]:
-    calls = (call for call in run.trace.losses if call.function in ("cross_entropy", "nll_loss"))
-    return [call for call in calls if not call.target.is_float and call.target.values is not None]
-
-
-def _sequences(facts: Facts) -> Iterator[_Sequences]:
-    two_sided = bool(facts.model and facts.model.generates and not facts.model.causal)
-    for run in facts.dry_runs:
-        call = next(iter(_class_losses(run)), None)
-        field = (call.target_field if call else None) or "labels"
-        labels = _grid(run, field)
-        if labels is None or run.trace.failure or run.trace.loss is None:
-            continue
-        ids, mask = (
-            grid if grid is not None and grid.shape == labels.shape and not two_sided else None
-            for grid in (_grid(run, _token_field(run)), _grid(run, "attention_mask"))
-        )
-        yield _Sequences(run, call, field, labels, ids, mask)
-
-
-def _has_sequences(facts: Facts) -> bool:
-    return next(_sequences(facts), None) is not None
 
 
 @rule(
     "there is one label for each token",
     "labels-not-aligned",
     view="Batch",
-    needs=lambda facts: ran(facts) and any(_class_losses(run) for run in facts.dry_runs),
+    needs=lambda facts: ran(facts) and any(class_losses(run) for run in facts.dry_runs),
     crashes=True,
 )
 def alignment(facts: Facts) -> Iterator[Finding]:
     if facts.model and facts.model.generates and not facts.model.causal:
         return
     for run in facts.dry_runs:
-        field = _token_field(run)
-        ids, call = _grid(run, field), next(iter(_class_losses(run)), None)
-        labels = _grid(run, call.target_field if call else None)
+        field = token_field(run)
+        ids, call = grid_of(run, field), next(iter(class_losses(run)), None)
+        labels = grid_of(run, call.target_field if call else None)
         if ids is None or call is None or labels is None or ids.shape[1] < 3:
             continue
         scored = np.prod(call.scores.shape) // call.scores.shape[min(1, len(call.scores.shape) - 1)]
@@ -125,13 +76,13 @@ def _misaligned(facts: Facts, run: DryRun, row: int, labels: int, tokens: int) -
     "labels-shifted-twice",
     "labels-not-shifted",
     view="Batch",
-    needs=_has_sequences,
+    needs=has_sequences,
 )
 def shift(facts: Facts) -> Iterator[Finding]:
     for run in facts.training_runs[:1]:
-        field = "decoder_input_ids" if "decoder_input_ids" in run.batch else _token_field(run)
-        ids = _grid(run, field)
-        shifts = {_shift_of(call, ids): call for call in _class_losses(run) if ids is not None}
+        field = "decoder_input_ids" if "decoder_input_ids" in run.batch else token_field(run)
+        ids = grid_of(run, field)
+        shifts = {_shift_of(call, ids): call for call in class_losses(run) if ids is not None}
         left_to_right = field == "decoder_input_ids" or (facts.model and facts.model.causal)
         if 1 in shifts:
             return
@@ -150,7 +101,7 @@ def shift(facts: Facts) -> Iterator[Finding]:
                 "error",
                 "labels-not-shifted",
                 f"each position is scored on the token that it reads from {field}, not the next",
-                "The model learns to copy its input. The loss falls to zero and nothing is learned.",
+                "The model learns to copy its input: the loss falls to zero, and means nothing.",
                 at=shifts[0].line,
                 fix=Fix(
                     "# Leave decoder_input_ids out: the model shifts the labels to make them."
@@ -158,6 +109,21 @@ def shift(facts: Facts) -> Iterator[Finding]:
                     else "cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())"
                 ),
             )
+        elif 0 in shifts and _nothing_is_hidden(facts, run, ids):
+            yield finding(
+                "error",
+                "labels-not-shifted",
+                "nothing is masked, so each position is scored on the token that it reads",
+                "This model sees the whole text, and learns to copy it.",
+                fix=Fix(f"DataCollatorForLanguageModeling({facts.names.tokenizer}, mlm=True)"),
+            )
+
+
+def _nothing_is_hidden(facts: Facts, run: DryRun, ids: np.ndarray | None) -> bool:
+    labels, model = grid_of(run, "labels"), facts.model
+    if ids is None or labels is None or model is None or not model.kind.endswith("MaskedLM"):
+        return False
+    return labels.shape == ids.shape and bool((labels == ids)[labels != IGNORED].all())
 
 
 def _shift_of(call: LossCall, ids: np.ndarray | None) -> int | None:
@@ -171,19 +137,21 @@ def _shift_of(call: LossCall, ids: np.ndarray | None) -> int | None:
         ahead = ids[:, distance:][:, : targets.shape[1]]
         wanted = targets[:, : ahead.shape[1]]
         scored = wanted != call.ignored
+        # A row's last target may be an end of text that no input holds.
+        scored &= scored.cumsum(1) < scored.sum(1, keepdims=True)
         if scored.sum() >= _ENOUGH_TARGETS and (ahead == wanted)[scored].mean() > 0.95:
             fitting.append(distance)
     return fitting[0] if len(fitting) == 1 else None
 
 
 def nothing_counts(run: DryRun) -> bool:
-    calls = _class_losses(run)
+    calls = class_losses(run)
     return bool(calls) and all(np.all(call.target.values == call.ignored) for call in calls)
 
 
-@rule("some labels count in the loss", "no-labels-counted", view="Batch", needs=_has_sequences)
+@rule("some labels count in the loss", "no-labels-counted", view="Batch", needs=has_sequences)
 def any_counted(facts: Facts) -> Iterator[Finding]:
-    batches = [each for each in _sequences(facts) if each.run.training]
+    batches = [each for each in sequences_in(facts) if each.run.training]
     empty = [
         each
         for each in batches
@@ -203,116 +171,30 @@ def any_counted(facts: Facts) -> Iterator[Finding]:
         )
 
 
-@rule(
-    "the end-of-sequence token is a target",
-    "eos-never-a-target",
-    view="Batch",
-    needs=lambda facts: _has_sequences(facts) and facts.tokenizer and facts.tokenizer.eos,
-)
-def stop_token(facts: Facts) -> Iterator[Finding]:
-    tokenizer = facts.tokenizer
-    if tokenizer is None or tokenizer.pad_id != tokenizer.eos_id:
-        return
-    ends = taught = 0
-    for each in _sequences(facts):
-        if each.run.training and each.ids is not None and each.mask is not None:
-            real = (each.ids == tokenizer.eos_id) & (each.mask == 1)
-            ends += int((real[:, 1:] & each.counted[:, :-1]).sum())
-            taught += int((each.labels == tokenizer.eos_id).sum())
-    if ends and not taught and facts.model and facts.model.causal:
-        name = facts.names.tokenizer
-        yield finding(
-            "warning",
-            "eos-never-a-target",
-            f"the eos token {quoted(str(tokenizer.eos))} is also the pad token, and every one is "
-            "masked to -100",
-            f"All {ends:,} real ends of text in the batches that ran are left out of the loss with "
-            "the padding, so the model never learns to stop.",
-            fix=Fix(
-                f"{name}.pad_token = ...  # a token that the text never uses, such as unk_token"
-            ),
-        )
-
-
-@rule("padding is left out of the loss", "padding-in-loss", view="Batch", needs=_has_sequences)
-def padding_in_loss(facts: Facts) -> Iterator[Finding]:
-    pad = facts.tokenizer.pad_id if facts.tokenizer else None
-    for each in _sequences(facts):
-        call, counts = each.call, each.counted
-        if call is None or not call.reduced or call.target.values is None:
-            continue
-        over_tokens = (
-            facts.tokenizer and max(call.scores.shape[1:], default=0) >= facts.tokenizer.base_size
-        )
-        trailing = np.cumprod(each.labels[:, ::-1] == pad, axis=1)[:, ::-1] == 1
-        padding = trailing & bool(over_tokens) if each.mask is None else each.mask == 0
-        wasted, scored = (
-            int((padding & counts).sum()),
-            int((call.target.values != call.ignored).sum()),
-        )
-        # One pad a row may stand for the end of text, and a shift may drop one target a row.
-        if wasted <= len(each.labels) or scored < counts.sum() - len(each.labels):
-            continue
-        stored = each.field in each.run.raw[0] and can_edit_data(facts)
-        distinct = facts.tokenizer and pad != facts.tokenizer.eos_id and over_tokens
-        code = "labels = [-100 if keep == 0 else label for label, keep in zip(labels, mask)]"
-        if distinct:
-            code = f"labels = [-100 if id_ == {facts.names.tokenizer}.pad_token_id else id_ for id_ in labels]"
-        yield finding(
-            "warning",
-            "padding-in-loss",
-            f"padding counts in the loss: {wasted:,} of {int(counts.sum()):,} labels in a batch of "
-            f"{batch_of(each.run)}",
-            f"The labels are padded with a real id. The loss skips only {call.ignored}, so it "
-            "measures in part how well the model predicts padding.",
-            at=call.line,
-            fix=Fix(
-                code,
-                data_fixes.ignore_label(each.field, pad)
-                if stored and distinct and pad is not None
-                else None,
-            ),
-        )
-        return
-
-
-@rule(
-    "padding is hidden from attention",
-    "padding-attended",
-    view="Batch",
-    needs=lambda facts: ran(facts) and facts.model and "attention_mask" in facts.model.arguments,
-)
-def attention(facts: Facts) -> Iterator[Finding]:
-    model, tokenizer = facts.model, facts.tokenizer
-    if not (model and tokenizer and tokenizer.masks) or tokenizer.pad_id in (
-        None,
-        tokenizer.eos_id,
-    ):
-        return
-    for run in facts.dry_runs if facts.loop in ("trainer", "step") else ():
-        ids, mask = _grid(run, _token_field(run)), _grid(run, "attention_mask")
-        given = run.trace.inputs
-        if ids is None or not given or not run.trace.sound or "position_ids" in given:
-            continue
-        pads = ids == tokenizer.pad_id
-        # A causal model never looks right, so only padding on the left can reach it.
-        at_edge = pads[:, 0] if model.causal else pads[:, 0] | pads[:, -1]
-        passed = (
-            "attention_mask" in given or f"[{model.arguments.index('attention_mask')}]" in given
-        )
-        unmasked = mask is not None and mask.shape == ids.shape and mask[pads].all()
-        if at_edge.any() and pads.sum() > len(ids) / 2 and (not passed or unmasked):
-            yield finding(
-                "warning",
-                "padding-attended",
-                "the attention_mask is 1 on padding, so the model attends to it"
-                if passed
-                else "the model gets padded ids and no attention_mask, so it attends to the padding",
-                f"A batch of {batch_of(run)} holds {counted(int(pads.sum()), 'pad token')}. A "
-                "row's result changes with the length of the others in its batch.",
-                fix=Fix(f"attention_mask=input_ids != {facts.names.tokenizer}.pad_token_id"),
-            )
+@rule("the collator keeps the labels", "labels-overwritten", view="Batch", needs=has_sequences)
+def overwritten(facts: Facts) -> Iterator[Finding]:
+    for each in list(sequences_in(facts))[:1]:
+        run, ids = each.run, each.ids
+        rows = [row[each.field].values for row in run.raw if each.field in row]
+        stored = sum(int((labels != IGNORED).sum()) for labels in rows if labels is not None)
+        real = each.counted if each.mask is None else each.counted & (each.mask == 1)
+        copied = ids is not None and bool((ids == each.labels)[real].all())
+        if not (copied and len(rows) == len(real) and 0 < stored < real.sum() - len(rows)):
             return
+        collator, names = facts.split(run.split).collator, facts.names
+        target = f"{names.trainer}.data_collator" if facts.loop == "trainer" else "collate_fn"
+        sure = facts.loop == "trainer" and collator == "DataCollatorForLanguageModeling"
+        yield finding(
+            "warning",
+            "labels-overwritten",
+            f"{collator} replaces the stored labels with a copy of the input ids",
+            f"In a batch of {batch_of(run)} you left {stored:,} labels to count, and "
+            f"{int(real.sum()):,} do. The model is trained on the prompts that you masked.",
+            fix=Fix(
+                f"{target} = DataCollatorForSeq2Seq({names.tokenizer})  # pads the labels",
+                settings.set_collator("DataCollatorForSeq2Seq") if sure else None,
+            ),
+        )
 
 
-RULES = (alignment, shift, any_counted, stop_token, padding_in_loss, attention)
+RULES = (alignment, shift, overwritten, any_counted)

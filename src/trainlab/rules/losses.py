@@ -61,6 +61,7 @@ def targets(facts: Facts) -> Iterator[Finding]:
         in_backward = failure.stage == "the backward pass" and "dtype" in failure.text
         if (
             call is None
+            or call.swapped
             or failure.mixes_devices
             or not (failure.operation == call.function or in_backward)
         ):
@@ -145,27 +146,32 @@ def _wrong_dtype(
     "predictions and targets pair up one to one",
     "loss-broadcasts",
     view="Gradients",
-    needs=lambda facts: any(call.function in _BY_ELEMENT for call in _calls(facts)),
+    needs=lambda facts: (
+        any(trace.broadcasts for trace in facts.traces)
+        or any(call.function in _BY_ELEMENT for call in _calls(facts))
+    ),
 )
 def broadcasting(facts: Facts) -> Iterator[Finding]:
-    for call in _calls(facts):
-        scores, target = call.scores.shape, call.target.shape
-        if call.function not in _BY_ELEMENT:
-            continue
+    pairs = [
+        (call.function, call.scores.shape, call.target.shape, call.line)
+        for call in _calls(facts)
+        if call.function in _BY_ELEMENT
+    ]
+    by_hand = [event for trace in facts.traces for event in trace.broadcasts]
+    pairs += [("a subtraction", x.shapes[0], x.shapes[1], x.line) for x in by_hand[:1]]
+    for function, one, other, line in pairs:
         try:
-            both = np.broadcast_shapes(scores, target)
+            both = np.broadcast_shapes(one, other)
         except ValueError:
             continue
-        if math.prod(both) > max(math.prod(scores), math.prod(target)):
+        if math.prod(both) > max(math.prod(one), math.prod(other)):
             yield finding(
                 "error",
                 "loss-broadcasts",
-                f"{call.function} broadcasts predictions {scores} against targets {target} to {both}",
+                f"{function} broadcasts {one} against {other} to {both}",
                 "Every prediction is compared with every target, so the model learns their mean.",
-                at=call.line,
-                fix=Fix(
-                    f"{call.function}(predictions.view_as(targets), targets)  # or squeeze(-1)"
-                ),
+                at=line,
+                fix=Fix("predictions = predictions.view_as(targets)  # or squeeze(-1)"),
             )
 
 
@@ -197,6 +203,18 @@ def _mismatch(call: LossCall, out_of_range: bool) -> tuple[str, str, str] | None
     """What is wrong, what it does to training, and the fix."""
     name, made_by = call.function, call.scores_from
     squashed = made_by in ("softmax", "sigmoid")
+    if call.swapped and name not in (*_BY_ELEMENT, "kl_div"):
+        return (
+            "gets its arguments the wrong way round",
+            "The model's output comes first, and the targets second.",
+            f"{name}(outputs, targets)",
+        )
+    if call.over_batch:
+        return (
+            f"gets a {made_by} that was taken over the batch, not over the classes",
+            "Each example's score then depends on the others in its batch.",
+            f"logits.{made_by}(dim=-1)",
+        )
     if name in ("cross_entropy", "binary_cross_entropy_with_logits") and squashed:
         return (
             f"expects raw logits and gets probabilities, from {made_by}",

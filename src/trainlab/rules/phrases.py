@@ -57,4 +57,6 @@ def can_edit_data(facts: Facts) -> bool:
 
 def for_each_split(facts: Facts, call: str) -> str:
     """Code that replaces every split by the result of a `datasets` method."""
+    if any(data.variable.endswith(".dataset") for data in facts.data):
+        return f"dataset = dataset.{call}  # before the DataLoader is made"
     return "\n".join(f"{data.variable} = {data.variable}.{call}" for data in facts.data)

@@ -53,7 +53,9 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
     ids = f"token id {named[0]} has" if len(large) == 1 else f"token ids {listed(named, 3)} have"
     symptom = f"{ids} no row in {use.table} ({use.rows:,} rows)"
     where = occurrences(facts, use)
-    if tokenizer is not None and (tokenizer.base_size > use.rows or large[-1] >= tokenizer.size):
+    own_table = model is None or not model.resizable
+    too_wordy = tokenizer is not None and tokenizer.base_size > use.rows and not own_table
+    if tokenizer is not None and (too_wordy or large[-1] >= tokenizer.size):
         yield _foreign_ids(facts, use, tokenizer, symptom, where)
         return
     resizable = bool(model and model.resizable and model.tokens and model.tokens.rows == use.rows)
@@ -63,6 +65,8 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
         code = f"nn.Embedding({size}, ...)  # where {use.table} is built"
     if tokenizer is None:
         cause = "Pass tokenizer= to tell an added token from another model's vocabulary."
+    elif tokenizer.base_size > use.rows:
+        cause = f"The tokenizer has {tokenizer.size:,} tokens, and each needs a row."
     elif tokenizer.base_size < use.rows:
         cause = f"The tokenizer has {tokenizer.size:,} tokens with those added to it"
         cause += f", so the table is {counted(tokenizer.size - use.rows, 'row')} short."
@@ -137,12 +141,14 @@ def vocabulary_size(facts: Facts) -> Iterator[Finding]:
         rowless = [quoted(text) for id_, text in tokenizer.added.items() if id_ >= table.rows]
         growable = model.resizable and tokenizer.base_size <= table.rows
         code = f"{facts.names.model}.resize_token_embeddings(len({facts.names.tokenizer}))"
+        drawer = next((data.collator for data in facts.data if data.draws_tokens), None)
+        use = "No row that was read uses them." if facts.tables else None
         yield finding(
-            "note" if facts.tables else "warning",
+            "note" if facts.tables and not drawer else "warning",
             "tokens-without-rows",
             f"the tokenizer can make ids that have no row: {sizes}",
             f"These have none: {listed(rowless)}." if rowless else None,
-            "No row that was read uses them." if facts.tables else None,
+            f"{drawer} puts in ids at random, so sooner or later it draws one." if drawer else use,
             fix=Fix(code, tables.fit_to_tokenizer) if growable else None,
         )
 

@@ -1,5 +1,6 @@
-"""Read a dataset's numbers in blocks: Arrow data in its own buffers, other data row by row."""
+"""Read a dataset's numbers in blocks: Arrow data and tensors where they lie, others row by row."""
 
+import abc
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 
-from trainlab.subject.fields import fields_of, numbers_in
+from trainlab.subject.fields import fields_of, is_readable, numbers_in
 
 # Gathering a row through the indices costs about as much as scanning this many in place.
 _GATHER_COST = 40
@@ -27,27 +29,95 @@ class Block(NamedTuple):
     shown: np.ndarray | None = None  # how often `select` or `filter` left each row; None: once
 
 
+class Pick(NamedTuple):
+    """Ids within a column: the values at one place of each row, or all, as whole numbers."""
+
+    column: str
+    place: int | None
+
+    def __str__(self) -> str:
+        return f"{self.column}[:, {':' if self.place is None else self.place}]"
+
+    def of(self, block: Block) -> Block:
+        values, offsets = block.values, block.offsets
+        if self.place is not None:
+            long_enough = np.diff(offsets) > self.place
+            values = values[offsets[:-1][long_enough] + self.place]
+            offsets = np.concatenate([[0], np.cumsum(long_enough)])
+        ids = np.nan_to_num(values, posinf=0, neginf=0).astype(np.int64)
+        return block._replace(column=str(self), values=ids, offsets=offsets)
+
+
 def is_plain_arrow(dataset: Any) -> bool:
     """Whether its rows are what its buffers hold, with no transform in between."""
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
 
 
-class ArrowBlocks:
+def stored_blocks(dataset: Any) -> "StoredBlocks | None":
+    """For data that can be scanned whole, without reading a row."""
+    if is_plain_arrow(dataset):
+        return ArrowBlocks(dataset)
+    indices = None
+    while type(dataset) is torch.utils.data.Subset:
+        picked = np.asarray(dataset.indices, np.int64) % len(dataset.dataset)
+        indices, dataset = picked if indices is None else picked[indices], dataset.dataset
+    plain = type(dataset) is torch.utils.data.TensorDataset and all(
+        map(is_readable, dataset.tensors)
+    )
+    return TensorBlocks(dataset.tensors, indices) if plain else None
+
+
+class StoredBlocks(abc.ABC):
+    _indices: np.ndarray | None = None  # each row's place in storage, if they differ
+
+    @abc.abstractmethod
+    def blocks(self, only: str | None = None) -> Iterator[Block]: ...
+
+    def rows_at(self, stored: np.ndarray) -> np.ndarray:
+        """The row numbers, as the user indexes them, of these places in storage."""
+        if self._indices is None:
+            return stored
+        if len(stored) == 1:
+            return np.flatnonzero(self._indices == stored[0])
+        return np.flatnonzero(np.isin(self._indices, stored))
+
+    def _shown(self, stored_rows: int) -> np.ndarray | None:
+        if self._indices is None:
+            return None
+        shown = np.zeros(stored_rows, np.uint16)
+        np.add.at(shown, self._indices, np.uint16(1))
+        return shown
+
+
+class TensorBlocks(StoredBlocks):
+    def __init__(self, tensors: Sequence[torch.Tensor], indices: np.ndarray | None) -> None:
+        self._tensors, self._indices = tensors, indices
+
+    def blocks(self, only: str | None = None) -> Iterator[Block]:
+        shown = self._shown(len(self._tensors[0]))
+        for place, tensor in enumerate(self._tensors):
+            width = tensor[0].numel()
+            step = max(1, _VALUES_PER_BLOCK // max(1, width))
+            for start in range(0, len(tensor), step) if only in (None, f"[{place}]") else ():
+                if (values := numbers_in(tensor[start : start + step])) is not None:
+                    rows = range(start, start + len(values))
+                    times = None if shown is None else shown[rows.start : rows.stop]
+                    offsets = np.arange(len(rows) + 1) * width
+                    yield Block(f"[{place}]", values.ravel(), offsets, rows, times)
+
+
+class ArrowBlocks(StoredBlocks):
     """`shuffle`, `filter` and splits leave the buffers as they are and add a table of indices."""
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         self._dataset = dataset
-        self._indices: np.ndarray | None = None
         if dataset._indices is not None and len(dataset) * _GATHER_COST >= len(dataset.data):
             self._indices = dataset._indices.column(0).to_numpy().view(np.int64)
 
     def blocks(self, only: str | None = None) -> Iterator[Block]:
-        dataset, shown = self._dataset, None
+        dataset, shown = self._dataset, self._shown(len(self._dataset.data))
         columns = dataset.format["columns"] or dataset.column_names
         columns = [column for column in columns if only in (None, column)]
-        if self._indices is not None:
-            shown = np.zeros(len(dataset.data), np.uint16)
-            np.add.at(shown, self._indices, np.uint16(1))
         if dataset._indices is None or shown is not None:
             tables = [dataset.data.table]
         else:
@@ -57,14 +127,6 @@ class ArrowBlocks:
             for column in columns:
                 yield from _arrow_blocks(column, table.column(column), start, shown)
             start += len(table)
-
-    def rows_at(self, stored: np.ndarray) -> np.ndarray:
-        """The row numbers, as the user indexes them, of these places in storage."""
-        if self._indices is None:
-            return stored
-        if len(stored) == 1:
-            return np.flatnonzero(self._indices == stored[0])
-        return np.flatnonzero(np.isin(self._indices, stored))
 
 
 def _arrow_blocks(

@@ -205,7 +205,7 @@ def _require_rows(path: str, data: Any) -> None:
             if name == "train" or "eval" in path:
                 _require_rows(f"{path}[{name!r}]", split)
         return
-    rows = data.dataset if isinstance(data, DataLoader) else data
+    rows: Any = data.dataset if isinstance(data, DataLoader) else data
     if hasattr(type(rows), "__len__") and len(rows) == 0:
         raise ValueError(f"{path} is empty: it has no rows to check or to train on.")
 

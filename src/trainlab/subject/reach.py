@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -42,7 +42,7 @@ _STATEFUL_PACKAGES = (
 )
 
 
-def reach(roots: Mapping[str, object], avoid: type = type(None)) -> Iterator[Named]:
+def reach(roots: Mapping[str, object], avoid: type = NoneType) -> Iterator[Named]:
     """Each object once, under the shortest expression that leads to it."""
     seen: dict[int, object] = {}
     queue = collections.deque(roots.items())
@@ -54,9 +54,14 @@ def reach(roots: Mapping[str, object], avoid: type = type(None)) -> Iterator[Nam
             queue.extend(_children(path, thing))
 
 
+def holds_state(thing: object) -> bool:
+    """Whether its attributes are the user's training state."""
+    cls: type = type(thing)
+    return _is_stateful(cls)
+
+
 @functools.lru_cache(maxsize=1024)
-def holds_state(cls: type) -> bool:
-    """Whether the attributes of such an object are the user's training state."""
+def _is_stateful(cls: type) -> bool:
     if issubclass(cls, type | torch.Tensor) or not cls.__dictoffset__:
         return False
     if issubclass(cls, _STATEFUL) or is_users(cls):
@@ -90,7 +95,7 @@ def _children(path: str, thing: Any) -> Iterator[Named]:
         yield from ((f"{path}.__self__", thing.__self__), (path, thing.__func__))
     elif isinstance(thing, functools.partial):
         yield from ((path, thing.func), (f"{path}.args", thing.args), *thing.keywords.items())
-    if holds_state(type(thing)):
+    if holds_state(thing):
         yield from _attributes(path, thing)
 
 

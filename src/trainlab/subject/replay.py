@@ -44,7 +44,8 @@ class Scene:
             tree = ast.Module([], [])
         self._path = list(_statements_around(tree, line))
         functions = [at for at, x in enumerate(self._path) if isinstance(x, ast.FunctionDef)]
-        self._block = (self._path[functions[-1]] if functions else tree).body  # type: ignore[attr-defined]
+        scope: Any = self._path[functions[-1]] if functions else tree
+        self._block: list[ast.stmt] = scope.body
         del self._path[: functions[-1] + 1 if functions else 0]
 
     def reads_tensors(self) -> bool:

@@ -100,12 +100,13 @@ def _watchers(thing: Any) -> Iterator[Watcher]:
         yield _entries(thing.__globals__, globals_used(thing))
         yield from map(_cell, thing.__closure__ or ())
     elif isinstance(thing, torch.Generator | np.random.RandomState):
-        yield _always(partial(thing.set_state, thing.get_state()))
+        state: Any = thing.get_state()
+        yield _always(partial(thing.set_state, state))
     elif isinstance(thing, np.random.Generator):
         yield _always(partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
     elif type(thing) is random.Random:
         yield _always(partial(thing.setstate, thing.getstate()))
-    if holds_state(type(thing)):
+    if holds_state(thing):
         yield _entries(vars(thing))
 
 
@@ -120,16 +121,11 @@ def _entries(live: dict[Any, Any], keys: list[str] | None = None) -> Watcher:
         for key in {**was, **live} if keys is None else keys:
             if key not in was:
                 if key in live:
-                    yield partial(_discard, live, key)
+                    yield partial(live.pop, key, None)
             elif live.get(key, _ABSENT) is not was[key]:
                 yield partial(operator.setitem, live, key, was[key])
 
     return changed
-
-
-def _discard(live: dict[Any, Any], key: object) -> None:
-    if key in live:
-        del live[key]
 
 
 def _items(live: Any) -> Watcher:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import multiprocessing
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -113,11 +114,23 @@ def split_of(subject: Subject, name: str, training: bool, variable: str, data: A
             collate = functools.partial(_raise, error)
             batching = {"rows": rows_of(data), "collate": collate, "collator": subject.collate_fn}
         return split(variable, data, kept_columns=trainer.kept_columns(subject.trainer), **batching)
-    if (collate := subject.collate_fn) is not None:
-        return split(
-            variable, data, rows_of(data), collate, collate, _ASSUMED_BATCH_SIZE, shuffled=True
-        )
+    if (own := subject.collate_fn) is not None:
+        return split(variable, data, rows_of(data), own, own, _ASSUMED_BATCH_SIZE, shuffled=True)
     return split(variable, data, rows_of(data), batch_of_one)
+
+
+def cpu_only_for(subject: Subject, split: Split) -> str | None:
+    """The setting with which the loader cannot hand over batches that are on a GPU."""
+    if split.loader is not None and not hasattr(split.loader, "device"):
+        prefix, settings = "", vars(split.loader)
+    elif subject.trainer is not None and not subject.replayed:
+        prefix, settings = "dataloader_", vars(subject.trainer.args)
+    else:
+        return None
+    start = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    forks = start == "fork" and not any("context" in k and v for k, v in settings.items())
+    names = [f"{prefix}pin_memory", *[f"{prefix}num_workers"] * forks]
+    return next((name for name in names if settings.get(name)), None)
 
 
 def _raise(error: Exception, _: object) -> NoReturn:

@@ -39,7 +39,7 @@ class Wreck:
                 self._scenes.insert(0, Scene(frame, line))
         self._namespaces = [scene.variables for scene in self._scenes]
         started = (x for x in self.frames if x.f_code.co_name in ("train", "evaluate", "predict"))
-        self.trainer = _owner(started, transformers.Trainer)
+        self.trainer: Any = _owner(started, transformers.Trainer)
 
     def concerns_training(self) -> bool:
         if self.trainer or any(module_of(frame).startswith(_MACHINERY) for frame in self.frames):

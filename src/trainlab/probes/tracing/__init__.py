@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainlab.facts.trace import Array, Failure, LossCall, Operand, Stage, Trace, Weight
 from trainlab.probes import failures
-from trainlab.probes.tracing import events, gradients, lookups, losses
+from trainlab.probes.tracing import cuts, events, gradients, lookups, losses
 from trainlab.probes.tracing.provenance import Provenance
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
@@ -45,6 +45,8 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.stage: Stage = "the forward pass"
         self.went_backward = False
+        self.carried: dict[str, None] = {}
+        self._keeps_graph = False  # an older one is in use, which the user's next step may need
         self._subject, self._snapshot = subject, snapshot
         self._provenance = Provenance(subject, snapshot)
         self._lookups = lookups.Lookups(subject, self._provenance)
@@ -56,7 +58,6 @@ class Tracer(TorchFunctionMode):
         self._weights: tuple[Weight, ...] = ()
         self._used: set[int] = set()
         self._devices: set[str] = set()
-        self._fields_read: set[str] = set()
         self._raised: _Raised | None = None
 
     def feed(self, batch: Any) -> None:
@@ -64,6 +65,7 @@ class Tracer(TorchFunctionMode):
         tensors = {n: x for n, x in fields_of(batch).items() if isinstance(x, torch.Tensor)}
         for name, tensor in tensors.items():
             self._provenance.enters(name, tensor)
+            self._keeps_graph |= tensor.grad_fn is not None
         self._lookups.shapes = {name: tensor.shape for name, tensor in tensors.items()}
 
     def note_loss(self, loss: torch.Tensor) -> None:
@@ -98,11 +100,14 @@ class Tracer(TorchFunctionMode):
             draws=tuple(self._events.draws),
             cuts=tuple(self._events.cuts),
             squeezes=tuple(self._events.squeezes),
+            broadcasts=tuple(self._events.broadcasts),
+            time_first=tuple(self._events.time_first),
+            new_layers=self._events.new_layers,
+            carried=tuple(self.carried),
             non_finite=self._events.non_finite,
             half_precision=self._events.half_precision,
             weights=self._weights,
             devices=frozenset(self._devices),
-            fields_read=frozenset(self._fields_read),
             failure=failure,
         )
 
@@ -115,6 +120,8 @@ class Tracer(TorchFunctionMode):
             name = func.__self__.__name__
             if name not in ("data", "T", "mT"):
                 return func(*args, **kwargs)
+        if name == "_set_grad_enabled":
+            self._events.cuts.note_switch(self._events.event(name, sys._getframe(1)))
         if name == "backward":
             return self._backward(func, args, kwargs)
         if name in lookups.OPERATIONS or name in losses.OPERATIONS:
@@ -149,7 +156,7 @@ class Tracer(TorchFunctionMode):
 
     def _after(self, name: str, args: Any, kwargs: Any, result: Any, caller: Any) -> None:
         outputs = list(tensors_in([args[0] if name == "__setitem__" else result]))
-        if not outputs and name not in events.LEAVE_TORCH:
+        if not outputs and name not in cuts.LEAVE_TORCH:
             return
         inputs = list(tensors_in([*args, *kwargs.values()]))
         if not self.went_backward:
@@ -160,8 +167,9 @@ class Tracer(TorchFunctionMode):
             if origin.resident and origin.learned:
                 self._used.add(id(tensor))
                 self._devices.add(str(tensor.device))
-            elif origin.fields and name not in ("to", "cuda"):
-                self._fields_read |= origin.fields
+            elif origin.resident and origin.root != "parameter" and tensor.grad_fn is not None:
+                self.carried[origin.name] = None
+                self._keeps_graph = True
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         before, self.stage = self.stage, "the backward pass"
@@ -169,12 +177,12 @@ class Tracer(TorchFunctionMode):
             self.note_loss(next(tensors_in(args)))
         self.went_backward = True
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs | ({"retain_graph": True} if self._keeps_graph else {}))
         finally:
-            # Read now: the step may go on to clip or zero them.
-            self._weights = self._own(
-                gradients.weights_of, self._subject, self._snapshot, self._used
-            )
+            # Read now: the step may go on to clip or zero them, or to train another part.
+            earlier = {x.name: x for x in self._weights if x.gradient is not None}
+            now = self._own(gradients.weights_of, self._subject, self._snapshot, self._used)
+            self._weights = tuple(earlier.get(weight.name, weight) for weight in now)
         self.stage = before
         return result
 

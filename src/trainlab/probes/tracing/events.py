@@ -1,44 +1,61 @@
-"""Remember the few operations that can explain a fault: draws, cuts, squeezes, the first NaN."""
+"""Remember the few operations that can explain a fault: draws, squeezes, the first NaN."""
 
-import dataclasses
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
 from trainlab.facts.trace import Event
-from trainlab.probes.tracing.provenance import REARRANGE, Provenance, users_site
+from trainlab.probes.tracing.cuts import Cuts
+from trainlab.probes.tracing.provenance import Provenance, running_module, users_site
 from trainlab.source import is_library, outward
 from trainlab.subject.fields import is_readable
-
-LEAVE_TORCH = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
 
 _DRAWS = frozenset(
     """rand rand_like randn randn_like randint randint_like randperm bernoulli bernoulli_ normal
     normal_ uniform_ multinomial gumbel_softmax exponential_ poisson""".split()  # noqa: SIM905
 )
-_CUTS = LEAVE_TORCH | {"detach", "data", "tensor", "argmax", "long", "int"}
-_FLAT = frozenset({"round", "sign", "floor", "ceil"})  # their gradient is zero everywhere
+_OVER_TIME = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"})
+_DIFFERENCES = frozenset({"sub", "__sub__", "__rsub__"})
+_INITIALISERS = frozenset({"uniform_", "normal_", "kaiming_uniform_"})
+_WRAPPERS = frozenset(
+    {"torch.overrides", "torch.nn.functional", "torch._tensor", "torch.autograd.grad_mode"}
+)
 _MOST = 32
 
 
 class Events:
     def __init__(self, provenance: Provenance, hunt: bool) -> None:
+        self.cuts = Cuts(provenance)
         self.draws: list[Event] = []
-        self.cuts: list[Event] = []
         self.squeezes: list[Event] = []
+        self.broadcasts: list[Event] = []
+        self.time_first: list[Event] = []
         self.half_precision = False
         self._provenance = provenance
         self._hunt = hunt
+        self._born: list[tuple[torch.Tensor, Event]] = []
         self._first_nan: Event | None = None
         self._last_infinity: Event | None = None
-        self._unplaced_cuts = 0
 
     @property
     def non_finite(self) -> Event | None:
         # Masks hold infinities on purpose, so the first NaN tells more than the first of those.
         return self._first_nan or self._last_infinity
+
+    @property
+    def new_layers(self) -> tuple[Event, ...]:
+        """Made during the step, and given a gradient."""
+        return tuple(
+            dict.fromkeys(event for weight, event in self._born if weight.grad is not None)
+        )
+
+    def event(self, name: str, caller: FrameType, detail: str = "", *shapes: torch.Size) -> Event:
+        site = users_site()
+        module, line = self._provenance.module_name(), site.line if site else None
+        return Event(name, module, line, detail, _is_users(caller), tuple(map(tuple, shapes)))
 
     def note(
         self,
@@ -49,40 +66,50 @@ class Events:
         outputs: Sequence[torch.Tensor],
         caller: FrameType,
     ) -> None:
-        def event(detail: str = "", operation: str = name) -> Event:
-            site = users_site()
-            module, line = self._provenance.module_name(), site.line if site else None
-            return Event(operation, module, line, detail, _is_users(caller))
+        def event(detail: str = "", *shapes: torch.Size) -> Event:
+            return self.event(name, caller, detail, *shapes)
 
+        self.cuts.note(name, inputs, outputs, event)
         if _draws(name, args, kwargs) and len(self.draws) < _MOST:
             self.draws.append(event())
-        if name == "squeeze" and inputs[0].shape[:1] == (1,) and inputs[0].ndim > 1:
-            if (len(args) == 1 and not kwargs) or 0 in (*args[1:2], kwargs.get("dim")):
-                self.squeezes.append(
-                    event(f"{tuple(inputs[0].shape)} to {tuple(outputs[0].shape)}")
-                )
-        if outputs and outputs[0].dtype is torch.float16:
-            self.half_precision = True
-        trained = any(x.requires_grad and isinstance(x, torch.nn.Parameter) for x in inputs)
-        if trained and name not in REARRANGE:
-            self._place_cuts()
-            if not torch.is_grad_enabled() and all(c.operation != "no_grad" for c in self.cuts):
-                self.cuts.append(event(operation="no_grad"))
-        elif name in _CUTS | _FLAT and len(self.cuts) < _MOST and _is_users(caller):
-            if any(self._provenance.of(x).learned and x.is_floating_point() for x in inputs):
-                self.cuts.append(event())
-                self._unplaced_cuts += 1
+        if not (inputs and outputs):
+            return
+        first, result = inputs[0], outputs[0]
+        self.half_precision |= result.dtype is torch.float16
+        if name == "squeeze" and _loses_first_axis(args, kwargs):
+            self.squeezes.append(event(f"{tuple(first.shape)} to {tuple(result.shape)}"))
+        elif name in _DIFFERENCES and self._pairs_all_with_all(inputs):
+            self.broadcasts.append(event("", *(x.shape for x in inputs), result.shape))
+        elif name in _OVER_TIME and first.ndim == 3 and len(self.time_first) < _MOST:
+            if not getattr(running_module(), "batch_first", True):
+                self.time_first.append(event("", first.shape))
+        elif name in _INITIALISERS and self._is_new_weight(first) and (layer := _being_built()):
+            self._born.append((first, event(layer)))
         if self._hunt and self._first_nan is None and "empty" not in name:
-            if _any(torch.isnan, outputs):
-                self._first_nan = event(self._cause(inputs))
-            elif _any(torch.isinf, outputs) and not _any(torch.isinf, inputs):
-                self._last_infinity = event(self._cause(inputs))
+            self._look_at(inputs, outputs, event)
 
-    def _place_cuts(self) -> None:
-        """A cut that another layer follows lies inside the model, not in the logging after it."""
-        for index in range(len(self.cuts) - self._unplaced_cuts, len(self.cuts)):
-            self.cuts[index] = dataclasses.replace(self.cuts[index], detail="between layers")
-        self._unplaced_cuts = 0
+    def _is_new_weight(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter) and not self._provenance.of(tensor).name
+
+    def _pairs_all_with_all(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """A column of predictions meets a row of the batch's targets, or the other way round."""
+        if len(inputs) != 2 or (count := inputs[0].numel()) < 2:
+            return False
+        if {x.shape for x in inputs} != {(count, 1), (count,)}:
+            return False
+        target, prediction = sorted(map(self._provenance.of, inputs), key=lambda x: x.learned)
+        return prediction.learned and not target.learned and target.root == "batch"
+
+    def _look_at(
+        self,
+        inputs: Sequence[torch.Tensor],
+        outputs: Sequence[torch.Tensor],
+        event: Callable[[str], Event],
+    ) -> None:
+        if _any(torch.isnan, outputs):
+            self._first_nan = event(self._cause(inputs))
+        elif _any(torch.isinf, outputs) and not _any(torch.isinf, inputs):
+            self._last_infinity = event(self._cause(inputs))
 
     def _cause(self, inputs: Sequence[torch.Tensor]) -> str:
         for tensor in inputs:
@@ -107,11 +134,23 @@ def _draws(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return name in _DRAWS
 
 
+def _loses_first_axis(args: Any, kwargs: dict[str, Any]) -> bool:
+    every_axis = len(args) == 1 and not kwargs
+    named = 0 in (*args[1:2], kwargs.get("dim"))
+    return bool(args) and args[0].ndim > 1 and len(args[0]) == 1 and (every_axis or named)
+
+
+def _being_built() -> str | None:
+    """The class of the innermost module whose `__init__` is running."""
+    makers = (x.f_locals for x in outward(sys._getframe()) if x.f_code.co_name == "__init__")
+    modules = (x["self"] for x in makers if isinstance(x.get("self"), torch.nn.Module))
+    return next((type(module).__name__ for module in modules), None)
+
+
 def _is_users(caller: FrameType) -> bool:
     """Whether the user made this call, leaving out the wrappers that torch puts around it."""
     for frame in outward(caller):
-        module = frame.f_globals.get("__name__", "")
-        if module not in ("torch.overrides", "torch.nn.functional", "torch._tensor"):
+        if frame.f_globals.get("__name__") not in _WRAPPERS:
             return not is_library(frame.f_code.co_filename)
     return False
 

@@ -1,6 +1,6 @@
 """Read each parameter's gradient after a backward pass."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import torch
 
@@ -14,11 +14,7 @@ def weights_of(subject: Subject, snapshot: Snapshot, used: Container[int]) -> tu
     if (model := subject.model) is None:
         return ()
     registered = dict(model.named_parameters())
-    hidden = {
-        name: tensor
-        for name, tensor in anatomy.unregistered_tensors(model).items()
-        if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-    }
+    hidden = dict(_hidden(model))
     held = _optimized(subject, snapshot)
     return tuple(
         Weight(
@@ -32,6 +28,19 @@ def weights_of(subject: Subject, snapshot: Snapshot, used: Container[int]) -> tu
         )
         for name, weight in (registered | hidden).items()
     )
+
+
+def _hidden(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """The weights that the model holds and has not registered."""
+    registered = set(map(id, model.parameters()))
+    for name, tensor in anatomy.unregistered_tensors(model).items():
+        if tensor.grad_fn is None:
+            if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+                yield name, tensor
+        elif len(parents := tensor.grad_fn.next_functions) == 1:  # `nn.Parameter(x).to(device)`
+            source = getattr(parents[0][0], "variable", None)
+            if isinstance(source, torch.nn.Parameter) and id(source) not in registered:
+                yield name, source
 
 
 def _optimized(subject: Subject, snapshot: Snapshot) -> set[int] | None:

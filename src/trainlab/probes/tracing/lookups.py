@@ -1,7 +1,9 @@
 """See every index meet its table, and keep a bad one from reaching the kernel."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +30,7 @@ class FarTooLong(BaseException):
 
 
 class _Use(NamedTuple):
-    index: torch.Tensor
+    ids: torch.Tensor
     table: torch.Tensor | None
     rows: int
     wraps: bool = False  # a negative index counts from the end
@@ -48,24 +50,27 @@ class Lookups:
 
     def found(self, failed: bool) -> tuple[Lookup, ...]:
         """A slice past a table's end is legal. It is the cause only if something then failed."""
-        return (*self._seen, *(self._short_slices if failed else ()))
+        parts = Counter(key[:2] for key in {(x.table, x.field, x.part) for x in self._seen})
+        # A table that reads one column after another, as a decoder does, reads them all.
+        seen = (replace(x, part=None) if parts[x.table, x.field] > 1 else x for x in self._seen)
+        return (*seen, *(self._short_slices if failed else ()))
 
     def made_safe(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """The arguments with each bad index replaced by 0, so that the later tables are seen."""
         if name == "__getitem__":
             self._note_slices(*args)
         for use in _uses(name, args, kwargs):
-            if use.index.dtype in _INDEX_TYPES and is_readable(use.index) and use.index.numel():
+            if use.ids.dtype in _INDEX_TYPES and is_readable(use.ids) and use.ids.numel():
                 safe = self._check(use)
-                if safe is not use.index:
-                    args = _swapped(args, use.index, safe)
+                if safe is not use.ids:
+                    args = _swapped(args, use.ids, safe)
                     kwargs = dict(
-                        zip(kwargs, _swapped([*kwargs.values()], use.index, safe), strict=True)
+                        zip(kwargs, _swapped([*kwargs.values()], use.ids, safe), strict=True)
                     )
         return args, kwargs
 
     def _check(self, use: _Use) -> torch.Tensor:
-        index = use.index
+        index = use.ids
         counted = index if use.ignored is None else index[index != use.ignored]
         if not counted.numel():
             return index
@@ -82,18 +87,31 @@ class Lookups:
             outside &= index != use.ignored
         field, offset = origin.carries, origin.offset
         if kind == "position" and not field:
-            field = self._field_as_long_as(max(index.shape[-2:], default=1), index.shape[-1])
-            offset = int(index[..., 0].max()) if index.shape[-1] > 1 else low
+            field, offset = self._numbered(index, low, fits)
+        elif field and kind != "label":
+            field = self._provenance.twins.get(field, field)
         bad = () if fits else tuple(index[outside].unique()[:_MOST_BAD].tolist())
-        name = self._table_name(use.table, table, use.rows)
-        site = users_site()
+        name, site = self._table_name(use.table, table, use.rows), users_site()
+        part = origin.columns[0] if origin.columns and len(origin.columns) == 1 else None
         line = site.line if site else None
-        self._seen[
-            Lookup(name, use.rows, kind, field, low, high, offset, bad, use.ignored, line)
-        ] = None
+        lookup = Lookup(
+            name, use.rows, kind, field, low, high, offset, bad, use.ignored, line, part
+        )
+        self._seen[lookup] = None
         if kind == "position" and high > 2 * use.rows + 256:
             raise FarTooLong
         return index if fits else index.masked_fill(outside, 0)
+
+    def _numbered(self, places: torch.Tensor, low: int, fits: bool) -> tuple[str | None, int]:
+        """The field whose places these are, and the number that its first place gets."""
+        length = places.shape[-1]
+        start = int(places[..., 0].max()) if length > 1 else low
+        if field := self._field_as_long_as(max(places.shape[-2:], default=1), length):
+            return field, start
+        text = next((x.field for x in self._seen if x.kind == "token" and x.field), None)
+        if text and not fits and (added := length - self.shapes[text][-1]) > 0:
+            return text, start + added  # the model puts tokens of its own before the text
+        return None, start
 
     def _kind(self, use: _Use, origin: Origin, table: Origin | None) -> IndexKind:
         if use.is_loss or (origin.carries and table and table.learned and not table.resident):
@@ -114,7 +132,7 @@ class Lookups:
 
     def _counts_up(self, use: _Use, table: Origin | None) -> bool:
         """Whether the indices number the places of a sequence."""
-        index = use.index.squeeze(-1) if use.index.ndim > 1 else use.index
+        index = use.ids.squeeze(-1) if use.ids.ndim > 1 else use.ids
         if index.ndim not in (1, 2) or index.shape[-1] < 2 or use.rows == self._token_rows:
             return False
         rows = index.reshape(-1, index.shape[-1])

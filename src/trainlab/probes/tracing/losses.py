@@ -40,6 +40,8 @@ def loss_call(name: str, args: Any, kwargs: dict[str, Any], provenance: Provenan
         scores_are=_nature(scores),
         target_are=_nature(target),
         line=site.line if site else None,
+        swapped=bool(came.carries) and not came.learned and wanted.learned,
+        over_batch=came.operation.endswith("softmax") and _sums_over_batch(scores),
         scores_line=came.operation_at.line if came.operation_at else None,
     )
 
@@ -47,6 +49,16 @@ def loss_call(name: str, args: Any, kwargs: dict[str, Any], provenance: Provenan
 def outside_unit_range(tensors: Any) -> bool:
     """What `binary_cross_entropy` asserts on the device, where a failure ends the CUDA context."""
     return any(is_readable(x) and not ((x >= 0) & (x <= 1)).all() for x in tensors)
+
+
+def _sums_over_batch(scores: torch.Tensor) -> bool:
+    """A square of scores may be read down its columns on purpose, as contrastive losses do."""
+    if not is_readable(scores) or scores.ndim != 2 or len(scores) in (1, scores.shape[1]):
+        return False
+    shares = scores.detach().float()
+    shares = shares.exp() if shares.max() <= 0 else shares
+    down, across = ((shares.sum(axis) - 1).abs().max() for axis in (0, 1))
+    return bool(down < 0.02 < across)
 
 
 def _nature(tensor: torch.Tensor) -> Literal["probabilities", "log-probabilities", "other"]:

@@ -26,6 +26,8 @@ _COMBINE = frozenset({"cat", "concat", "stack", "where", "copy_", "__setitem__",
 _SHIFT = {"add": 1, "add_": 1, "__add__": 1, "__radd__": 1, "__iadd__": 1}
 _SHIFT |= {"sub": -1, "sub_": -1, "__sub__": -1, "__isub__": -1}
 _SCALE = frozenset({"mul", "div", "true_divide", "__mul__", "__rmul__", "__truediv__"})
+_KEEP_LAYOUT = frozenset({"to", "cuda", "cpu", "long", "int", "type", "contiguous", "clone"})
+_WIDEST_TABLE = 512
 _WORTH_A_LINE = frozenset({"softmax", "log_softmax", "sigmoid", "argmax"})
 
 
@@ -33,7 +35,6 @@ class Origin(NamedTuple):
     root: Root
     name: str  # of the field, the weight, or the operation that made it from nothing
     made_at: Site | None = None
-    fields: frozenset[str] = frozenset()  # that it depends on
     carries: str | None = None  # the field whose values it still holds
     offset: int = 0  # added to those values
     learned: bool = False
@@ -41,11 +42,13 @@ class Origin(NamedTuple):
     operation: str = ""  # the last that changed its values, scaling aside
     operation_at: Site | None = None
     layer: str | None = None  # the last module whose weight matrix it passed through
+    columns: tuple[int, ...] | None = None  # of a two-axis field, those that it still holds
 
 
 class Provenance:
     def __init__(self, subject: Subject, snapshot: Snapshot) -> None:
         self._origins = WeakIdKeyDictionary()
+        self.twins: dict[str, str] = {}  # a field, and the earlier one that is the same tensor
         self._modules = {id(module): path for path, module in snapshot.modules.items()}
         groups: list[tuple[Root, Any]] = [("outside", snapshot.tensors.items())]
         if (model := subject.model) is not None:
@@ -69,7 +72,11 @@ class Provenance:
         return origin
 
     def enters(self, field: str, tensor: torch.Tensor) -> None:
-        self._origins[tensor] = Origin("batch", field, fields=frozenset([field]), carries=field)
+        if (earlier := self.of(tensor)).root == "batch":
+            self.twins[field] = earlier.name
+        tabular = tensor.ndim == 2 and 1 < tensor.shape[1] <= _WIDEST_TABLE
+        columns = tuple(range(tensor.shape[1])) if tabular else None
+        self._origins[tensor] = Origin("batch", field, carries=field, columns=columns)
 
     def derive(
         self, name: str, args: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
@@ -79,21 +86,23 @@ class Provenance:
             origin = Origin("made", name, users_site(), operation=name)
         else:
             origin = self._derived(name, args, inputs)
-        for output in outputs:
-            unchanged = inputs and output is inputs[0] and self.of(output).resident
-            if not unchanged:
+        for place, output in enumerate(outputs):
+            if origin.columns:
+                columns = _columns_left(origin.columns, name, args, output, place)
+                self._origins[output] = origin._replace(columns=columns)
+            elif not (inputs and output is inputs[0] and self.of(output).resident):
                 self._origins[output] = origin
 
     def _derived(self, name: str, args: Any, inputs: Sequence[torch.Tensor]) -> Origin:
         origins = [self.of(tensor) for tensor in inputs]
         first = origins[0]
-        fields = frozenset().union(*(origin.fields for origin in origins))
         learned = any(origin.learned for origin in origins)
         if name in REARRANGE:
-            return first._replace(fields=fields, resident=first.resident and not fields)
+            picked_by_batch = any(origin.root == "batch" for origin in origins)
+            return first._replace(resident=first.resident and not picked_by_batch)
         number = args[1] if len(args) == 2 and isinstance(args[1], int | float) else None
         if name in _SCALE and number is not None:
-            return first._replace(carries=None, resident=False)
+            return first._replace(carries=None, resident=False, columns=None)
         lead = next((origin for origin in origins if origin.root == "batch"), first)
         carrier = None
         if name in _COMBINE:
@@ -107,13 +116,13 @@ class Provenance:
             lead.root,
             lead.name,
             lead.made_at,
-            fields,
             carrier.carries if carrier else None,
             carrier.offset if carrier else 0,
             learned,
             operation=name,
             operation_at=users_site() if name in _WORTH_A_LINE else None,
             layer=layer,
+            columns=carrier.columns if carrier and name in _SHIFT else None,
         )
 
     def holder_of(self, origin: Origin) -> str | None:
@@ -127,6 +136,20 @@ class Provenance:
     def module_name(self) -> str | None:
         module = running_module()
         return None if module is None else self.name_of(module)
+
+
+def _columns_left(
+    columns: tuple[int, ...], name: str, args: Any, output: torch.Tensor, place: int
+) -> tuple[int, ...] | None:
+    """Follow `table[:, 2]` and `table.unbind(1)`. `place` is the output's among the results."""
+    if len(columns) == 1 or name in _KEEP_LAYOUT or name in _SHIFT:
+        return columns
+    if name == "__getitem__" and isinstance(args[1], tuple) and len(args[1]) == 2:
+        rows, picked = args[1]
+        if (rows is ... or isinstance(rows, slice)) and isinstance(picked, int | slice):
+            return (columns[picked],) if isinstance(picked, int) else columns[picked]
+    by_column = output.numel() == len(args[0]) != len(columns) if args else False
+    return (columns[place],) if by_column and name in ("unbind", "split", "chunk") else None
 
 
 def running_module(frame: FrameType | None = None) -> torch.nn.Module | None:

@@ -1,0 +1,88 @@
+"""No NaN and no infinity reaches the loss or the gradients."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from trainlab.facts import Facts
+from trainlab.facts.data import IGNORED
+from trainlab.facts.trace import Array
+from trainlab.finding import Finding, Fix
+from trainlab.rules.gradients import modules_of
+from trainlab.rules.labels import nothing_counts
+from trainlab.rules.phrases import batch_of, in_rows
+from trainlab.rules.rule import finding, rule
+
+
+@rule(
+    "the data, the loss and the gradients are finite",
+    "non-finite-data",
+    "non-finite-loss",
+    "non-finite-gradient",
+    view="Gradients",
+    needs=lambda facts: facts.dry_runs,
+    crashes=True,
+)
+def finite(facts: Facts) -> Iterator[Finding]:
+    for run in facts.dry_runs:
+        trace, data = run.trace, facts.split(run.split)
+        if any(lookup.bad for lookup in trace.lookups) or nothing_counts(run):
+            continue
+        bad_loss = trace.loss is not None and not math.isfinite(trace.loss)
+        exploded = [x for x in trace.weights if x.gradient and not math.isfinite(x.gradient)]
+        hurt = bad_loss or exploded or (trace.failure and not trace.failure.mixes_devices)
+        # A failure that the first batch shares has another cause than these rows.
+        hurt = hurt and (bad_loss or run is not facts.dry_runs[0] or "None" in str(trace.failure))
+        for name, column in data.columns.items() if hurt else ():
+            if column.non_finite and set(column.non_finite.rows) & set(run.rows):
+                yield finding(
+                    "error",
+                    "non-finite-data",
+                    f"{name} holds NaN, infinite or missing values in "
+                    + in_rows(column.non_finite, data),
+                    f"A batch with them gives a loss of {trace.loss}."
+                    if bad_loss
+                    else "A batch with them fails.",
+                    fix=Fix(f"# Filter out those rows of {data.variable}, or fill the values in."),
+                )
+                return
+        if bad_loss and not _all_labels_ignored(run.batch.get("labels")):
+            event = trace.non_finite
+            inside = f" in {event.module}" if event and event.module else ""
+            yield finding(
+                "error",
+                "non-finite-loss",
+                f"the loss is {trace.loss} on a batch of {batch_of(run)}",
+                f"It begins at {event.operation.strip('_')}{inside}: {event.detail}."
+                if event
+                else None,
+                "float16 overflows past 65,504: try bfloat16, or float32 weights under autocast."
+                if trace.half_precision
+                else None,
+                at=event.line if event else None,
+                fix=Fix("x.clamp(min=1e-8)  # before a log, a root or a division")
+                if event and re.search("log|sqrt|div|pow", event.operation)
+                else None,
+            )
+            return
+        if exploded and not bad_loss and not trace.half_precision:
+            yield finding(
+                "error",
+                "non-finite-gradient",
+                f"the loss is finite, and the gradient of {modules_of(exploded)} is not",
+                f"One step on {batch_of(run)} makes those weights NaN. The usual causes are a "
+                "root or a norm of zero, and a torch.where whose unused branch is not finite.",
+                fix=Fix(
+                    "(x + 1e-8).sqrt()  # keep the input away from where the slope is infinite"
+                ),
+            )
+            return
+
+
+def _all_labels_ignored(labels: Array | None) -> bool:
+    return (
+        labels is not None and labels.values is not None and bool((labels.values == IGNORED).all())
+    )
+
+
+RULES = (finite,)

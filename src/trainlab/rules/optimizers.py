@@ -1,0 +1,129 @@
+"""The optimizer holds the right weights, and its steps can move them."""
+
+import re
+from collections.abc import Iterator
+
+from trainlab.facts import Facts
+from trainlab.finding import Finding, Fix
+from trainlab.fixes import optimizer, placement
+from trainlab.rules.gradients import backward_trace, modules_of
+from trainlab.rules.rule import finding, rule
+from trainlab.wording import counted, snippet
+
+_LARGEST_RATE = 100  # plain SGD on language models goes up to 30; "2e5" lacks its minus sign
+
+
+@rule(
+    "the optimizer holds the parameters that get gradients",
+    "optimizer-misses-parameters",
+    view="Gradients",
+    needs=lambda facts: (trace := backward_trace(facts)) and trace.weights[0].optimized is not None,
+)
+def optimizer_holds(facts: Facts) -> Iterator[Finding]:
+    trace = backward_trace(facts)
+    learning = (
+        [x for x in trace.weights if x.registered and x.gradient is not None] if trace else []
+    )
+    missing = [weight for weight in learning if weight.optimized is False]
+    if not missing or (trace and trace.new_layers):
+        return
+    stale, sure = facts.stale_parameters, bool(facts.stale_parameters) or missing == learning
+    names = facts.names
+    cause = "If that is meant, freeze them with requires_grad_(False), which also saves memory."
+    if stale:
+        cause = (
+            f"It holds {counted(stale, 'parameter')} that the model no longer has. It was built "
+            "before a layer was replaced or resized, or for another model."
+        )
+    elif sure:
+        cause = "It was built before these were added or unfrozen."
+    yield finding(
+        "error" if sure else "warning",
+        "optimizer-misses-parameters",
+        f"the optimizer does not hold {modules_of(missing)}, so "
+        f"{sum(weight.count for weight in missing):,} weights get gradients and never change",
+        cause,
+        fix=Fix(
+            f"{names.optimizer} = type({names.optimizer})({names.model}.parameters(), "
+            f"lr={facts.learning_rates[0]!r})  # create the optimizer last"
+            if facts.learning_rates
+            else "# Create the optimizer after the last change to the model.",
+            optimizer.take_up([weight.name for weight in missing]) if sure else None,
+        ),
+    )
+
+
+@rule(
+    "the learning rate can train",
+    "learning-rate",
+    view="Gradients",
+    needs=lambda facts: facts.learning_rates,
+)
+def learning_rate(facts: Facts) -> Iterator[Finding]:
+    rate = max(facts.learning_rates)
+    # A hand-written schedule may start from zero; a Trainer's scales the rate that it is given.
+    if rate > _LARGEST_RATE or (rate == 0 and facts.training):
+        yield finding(
+            "warning",
+            "learning-rate",
+            f"the learning rate is {rate:g}, so the weights "
+            + ("blow up in the first steps" if rate else "never change"),
+            "Its exponent may lack a minus sign." if rate else None,
+            fix=Fix("learning_rate=5e-5  # a usual start for fine-tuning"),
+        )
+
+
+@rule(
+    "the warm-up ends before the run does",
+    "warmup-outlasts-run",
+    view=None,
+    needs=lambda facts: facts.training and facts.training.warmup_steps,
+)
+def warmup(facts: Facts) -> Iterator[Finding]:
+    training = facts.training
+    if training and training.steps and training.warmup_steps > training.steps:
+        yield finding(
+            "warning",
+            "warmup-outlasts-run",
+            f"the warm-up takes {training.warmup_steps:,} steps, and the run has "
+            f"{counted(training.steps, 'step')}",
+            f"The learning rate gets to {training.steps / training.warmup_steps:.0%} of its value.",
+            fix=Fix(f"{facts.names.trainer}.args.warmup_steps = {training.steps // 10}"),
+        )
+
+
+@rule(
+    "the weights that train have enough precision for the optimizer",
+    "half-precision-weights",
+    view="Gradients",
+    needs=lambda facts: facts.model and facts.optimizer,
+    crashes=True,
+)
+def precision(facts: Facts) -> Iterator[Finding]:
+    model, optimizer = facts.model, str(facts.optimizer).lower()
+    scaled = bool(facts.training and facts.training.scales_loss) or any(
+        "unscale FP16" in failure.text for failure in facts.failures
+    )
+    # The paged and 8-bit kinds compute in float32, whatever the weights are.
+    plain_adam = re.fullmatch(r"adamw?(_torch\w*)?", optimizer) and "bit" not in optimizer
+    if model is None or not model.trainable_in_float16 or not (scaled or plain_adam):
+        return
+    code = snippet(f"""
+        for weight in {facts.names.model}.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()  # and let autocast compute in 16 bits
+    """)
+    whole = facts.loop == "trainer" and not (model.adapter or model.quantised)
+    yield finding(
+        "error" if scaled else "warning",
+        "half-precision-weights",
+        f"{counted(model.trainable_in_float16, 'trainable parameter')} are stored in float16",
+        "Mixed precision keeps float32 weights, and refuses to unscale float16 gradients."
+        if scaled
+        else "Adam's eps and the squares of small gradients round to zero there, so the loss "
+        "turns to NaN within a few steps.",
+        fix=Fix(code, placement.widen if whole else None),
+    )
+
+
+RULES = (optimizer_holds, precision, learning_rate, warmup)

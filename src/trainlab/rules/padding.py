@@ -1,0 +1,129 @@
+"""Padding is masked, from attention and from the loss, and nothing else is masked with it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainlab.facts import Facts
+from trainlab.finding import Finding, Fix
+from trainlab.fixes import data as data_fixes
+from trainlab.rules.phrases import batch_of, can_edit_data, ran
+from trainlab.rules.rule import finding, rule
+from trainlab.rules.sequences import grid_of, has_sequences, sequences_in, token_field
+from trainlab.wording import counted, quoted
+
+
+@rule(
+    "the end-of-sequence token is a target",
+    "eos-never-a-target",
+    view="Batch",
+    needs=lambda facts: has_sequences(facts) and facts.tokenizer and facts.tokenizer.eos,
+)
+def stop_token(facts: Facts) -> Iterator[Finding]:
+    tokenizer = facts.tokenizer
+    if tokenizer is None or tokenizer.pad_id != tokenizer.eos_id:
+        return
+    ends = taught = 0
+    for each in sequences_in(facts):
+        if each.run.training and each.ids is not None and each.mask is not None:
+            real = (each.ids == tokenizer.eos_id) & (each.mask == 1)
+            ends += int((real[:, 1:] & each.counted[:, :-1]).sum())
+            taught += int((each.labels == tokenizer.eos_id).sum())
+    if ends and not taught and facts.model and facts.model.causal:
+        name = facts.names.tokenizer
+        yield finding(
+            "warning",
+            "eos-never-a-target",
+            f"the eos token {quoted(str(tokenizer.eos))} is also the pad token, and every one is "
+            "masked to -100",
+            f"All {ends:,} real ends of text in the batches that ran are left out of the loss with "
+            "the padding, so the model never learns to stop.",
+            fix=Fix(
+                f"{name}.pad_token = ...  # a token that the text never uses, such as unk_token"
+            ),
+        )
+
+
+@rule("padding is left out of the loss", "padding-in-loss", view="Batch", needs=has_sequences)
+def padding_in_loss(facts: Facts) -> Iterator[Finding]:
+    pad = facts.tokenizer.pad_id if facts.tokenizer else None
+    for each in sequences_in(facts):
+        call, counts = each.call, each.counted
+        if call is None or not call.reduced or call.target.values is None:
+            continue
+        over_tokens = (
+            facts.tokenizer and max(call.scores.shape[1:], default=0) >= facts.tokenizer.base_size
+        )
+        trailing = np.cumprod(each.labels[:, ::-1] == pad, axis=1)[:, ::-1] == 1
+        padding = trailing & bool(over_tokens) if each.mask is None else each.mask == 0
+        wasted, scored = (
+            int((padding & counts).sum()),
+            int((call.target.values != call.ignored).sum()),
+        )
+        # One pad a row may stand for the end of text, and a shift may drop one target a row.
+        if wasted <= len(each.labels) or scored < counts.sum() - len(each.labels):
+            continue
+        stored = each.field == "labels" in each.run.raw[0] and can_edit_data(facts)
+        distinct = facts.tokenizer and pad != facts.tokenizer.eos_id and over_tokens
+        code = "labels = [-100 if keep == 0 else label for label, keep in zip(labels, mask)]"
+        if distinct:
+            pad_id = f"{facts.names.tokenizer}.pad_token_id"
+            code = f"labels = [-100 if id_ == {pad_id} else id_ for id_ in labels]"
+        yield finding(
+            "warning",
+            "padding-in-loss",
+            f"padding counts in the loss: {wasted:,} of {int(counts.sum()):,} labels in a batch of "
+            f"{batch_of(each.run)}",
+            f"The labels are padded with a real id. The loss skips only {call.ignored}, so it "
+            "measures in part how well the model predicts padding.",
+            at=call.line,
+            fix=Fix(
+                code,
+                data_fixes.ignore_label(each.field, pad)
+                if stored and distinct and pad is not None
+                else None,
+            ),
+        )
+        return
+
+
+@rule(
+    "padding is hidden from attention",
+    "padding-attended",
+    view="Batch",
+    needs=lambda facts: ran(facts) and facts.model and "attention_mask" in facts.model.arguments,
+)
+def attention(facts: Facts) -> Iterator[Finding]:
+    model, tokenizer = facts.model, facts.tokenizer
+    if not (model and tokenizer and tokenizer.masks) or tokenizer.pad_id in (
+        None,
+        tokenizer.eos_id,
+    ):
+        return
+    for run in facts.dry_runs if facts.loop in ("trainer", "step") else ():
+        ids, mask = grid_of(run, token_field(run)), grid_of(run, "attention_mask")
+        given = {name for name, array in run.trace.inputs.items() if array.nbytes}
+        if ids is None or not given or not run.trace.sound or "position_ids" in given:
+            continue
+        pads = ids == tokenizer.pad_id
+        # A causal model never looks right, so only padding on the left can reach it.
+        at_edge = pads[:, 0] if model.causal else pads[:, 0] | pads[:, -1]
+        passed = (
+            "attention_mask" in given or f"[{model.arguments.index('attention_mask')}]" in given
+        )
+        unmasked = mask is not None and mask.shape == ids.shape and mask[pads].all()
+        if at_edge.any() and pads.sum() > len(ids) / 2 and (not passed or unmasked):
+            yield finding(
+                "warning",
+                "padding-attended",
+                "the attention_mask is 1 on padding, so the model attends to it"
+                if passed
+                else "the model gets padded ids and no attention_mask, so it attends to padding",
+                f"A batch of {batch_of(run)} holds {counted(int(pads.sum()), 'pad token')}. A "
+                "row's result changes with the length of the others in its batch.",
+                fix=Fix(f"attention_mask=input_ids != {facts.names.tokenizer}.pad_token_id"),
+            )
+            return
+
+
+RULES = (stop_token, padding_in_loss, attention)

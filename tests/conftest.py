@@ -1,0 +1,17 @@
+import tempfile
+
+import datasets
+import pytest
+import transformers
+from accelerate.state import AcceleratorState
+
+datasets.disable_progress_bars()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(tmp_path_factory, monkeypatch):
+    """Seeded, with temporary folders that pytest clears, and no precision left from a Trainer."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.getbasetemp()))
+    monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    transformers.set_seed(0)

@@ -1,0 +1,112 @@
+import kit
+import torch
+import transformers
+from rules.twins import twins
+from torch import nn
+
+
+def padded(model, data, **collating):
+    collator = transformers.DataCollatorForSeq2Seq(kit.tokenizer(), **collating)
+    return kit.trainer(model, data, data_collator=collator)
+
+
+@twins("labels-not-aligned", "row 0 has", "word_ids")
+def test_tags_for_words_and_not_for_tokens(faulty):
+    data = kit.text_data(labels=lambda _, ids: [1] * (len(ids) - 2 * faulty))
+    collator = transformers.DataCollatorForTokenClassification(kit.tokenizer())
+    model = kit.bert(transformers.BertForTokenClassification)
+    return kit.trainer(model, data, data_collator=collator)
+
+
+@twins("labels-not-aligned", "prompt and answer as one sequence", crashes=True)
+def test_an_answer_alone_as_a_decoders_labels(faulty):
+    return padded(kit.gpt2(), kit.text_data(labels=lambda _, ids: ids[-2:] if faulty else ids))
+
+
+@twins("labels-shifted-twice", "after the next")
+def test_labels_shifted_for_a_model_that_shifts(faulty):
+    data = kit.text_data(labels=lambda _, ids: [*ids[1:], kit.EOS] if faulty else ids)
+    return padded(kit.gpt2(), data)
+
+
+@twins("labels-not-shifted", "copy its input")
+def test_a_loss_that_does_not_shift(faulty):
+    model = kit.gpt2()
+
+    def step(batch):
+        ids = batch["input_ids"]
+        logits, targets = model(ids).logits[:, :-1], ids[:, :-1] if faulty else ids[:, 1:]
+        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    return kit.loop(model, kit.text_data(shortest=8, longest=8).with_format("torch"), step)
+
+
+@twins("labels-not-shifted", "decoder_input_ids")
+def test_labels_given_to_the_decoder_as_they_are(faulty):
+    same = {"decoder_input_ids": lambda _, ids: ids} if faulty else {}
+    data = kit.text_data(shortest=8, longest=8, labels=lambda _, ids: ids, **same)
+    return kit.trainer(kit.t5(), data)
+
+
+@twins("labels-not-shifted", "nothing is masked", "mlm=True")
+def test_a_masked_model_with_nothing_masked(faulty):
+    model, data = kit.bert(transformers.BertForMaskedLM), kit.text_data(shortest=20, longest=30)
+    return kit.language_trainer(model, data, mlm=not faulty)
+
+
+@twins("labels-overwritten", "DataCollatorForSeq2Seq", repairs=True)
+def test_a_collator_that_discards_the_masked_prompt(faulty):
+    data = kit.text_data(shortest=8, longest=8, labels=lambda _, ids: [-100] * 4 + ids[4:])
+    return kit.language_trainer(data=data) if faulty else padded(kit.gpt2(), data)
+
+
+@twins("no-labels-counted", "every label is -100")
+def test_an_answer_that_was_cut_off(faulty):
+    data = kit.text_data(labels=lambda _, ids: [-100] * len(ids) if faulty else [-100, *ids[1:]])
+    return padded(kit.gpt2(), data)
+
+
+@twins("eos-never-a-target", "never learns to stop")
+def test_padding_with_the_end_of_text(faulty):
+    data = kit.text_data(input_ids=lambda _, ids: [*ids, kit.EOS])
+    words = kit.tokenizer(pad_token="<eos>" if faulty else "<pad>")
+    return kit.language_trainer(data=data, words=words)
+
+
+@twins("padding-in-loss", "-100", repairs=True)
+def test_targets_padded_in_the_data(faulty):
+    fill = kit.PAD if faulty else -100
+    return padded(kit.t5(), kit.text_data(labels=lambda _, ids: (ids + [fill] * 12)[:12]))
+
+
+@twins("padding-in-loss", "padding counts in the loss")
+def test_tags_padded_with_a_real_class(faulty):
+    collator = transformers.DataCollatorForTokenClassification(
+        kit.tokenizer(), label_pad_token_id=0 if faulty else -100
+    )
+    data = kit.text_data(labels=lambda _, ids: [id_ % 2 for id_ in ids])
+    model = kit.bert(transformers.BertForTokenClassification)
+    return kit.trainer(model, data, data_collator=collator)
+
+
+def classifying(call):
+    model, collator = kit.bert(), transformers.DataCollatorWithPadding(kit.tokenizer())
+
+    def step(batch):
+        return nn.functional.cross_entropy(call(model, batch).logits, batch["labels"])
+
+    return kit.loop(model, kit.labelled(), step, collate_fn=collator)
+
+
+@twins("padding-attended", "no attention_mask")
+def test_an_encoder_called_without_its_mask(faulty):
+    return classifying(lambda model, x: model(x["input_ids"], None if faulty else x.attention_mask))
+
+
+@twins("padding-attended", "is 1 on padding")
+def test_a_mask_of_ones(faulty):
+    def collate(rows):
+        batch = kit.tokenizer().pad(rows, return_tensors="pt")
+        return {**batch, "attention_mask": torch.ones_like(batch.input_ids)} if faulty else batch
+
+    return kit.trainer(kit.bert(), kit.labelled(), data_collator=collate)
