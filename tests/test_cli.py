@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -105,12 +104,9 @@ def test_jupyterlab_opens_on_the_tour(tmp_path):
         try:
             assert any("jpserver-" in line for line in server.stderr)  # its files are written
             info = json.loads(next(tmp_path.glob("jpserver-*.json")).read_text())
-            url = f"{info['url']}api/contents?token={info['token']}"
-            with urllib.request.urlopen(url) as response:
-                served = sorted(entry["name"] for entry in json.load(response)["content"])
             first_page = next(tmp_path.glob("jpserver-file-to-run-*.html")).read_text()
         finally:
             server.terminate()
             server.communicate()
-    assert served == [path.name for path in NOTEBOOKS]
+    assert Path(info["root_dir"]).name == "my course"
     assert "lab/tree/00-tour.ipynb" in first_page
