@@ -1,10 +1,12 @@
 """Make the pictures in docs/images, in a real JupyterLab. The README's downloads distilgpt2."""
 
 import argparse
+import io
 import sys
 import tempfile
 from pathlib import Path
 
+from PIL import Image
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -15,7 +17,7 @@ from browser.jupyterlab import Cell, Notebook, find_chromium, jupyterlab  # noqa
 
 TRAINED = """
 trainer = scenes.masked_model(
-    "masked", max_steps=300, eval_steps=30, save_steps=30, logging_steps=5, save_total_limit=2
+    "masked", max_steps=300, eval_steps=30, save_steps=30, logging_steps=15, save_total_limit=2
 )
 trainer.train()
 """
@@ -32,23 +34,27 @@ class Camera:
         expect(cell.part(showing).first).to_be_visible()
         expect(cell.part("progress")).to_be_hidden()
         self._notebook.page.mouse.move(0, 0)
-        cell.lab.screenshot(path=self._folder / f"{name}.png")
-        print(self._folder / f"{name}.png")
+        self._save(name, cell.lab.screenshot())
+
+    def _save(self, name: str, png: bytes) -> None:
+        """With a palette, which makes the file a third of the size."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        picture = Image.open(io.BytesIO(png)).convert("RGB")
+        path = self._folder / f"{name}.png"
+        picture.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+        print(path)
 
 
 def real_example(notebook: Notebook, camera: Camera) -> None:
-    notebook.run(example.SET_UP)
-    cell = notebook.run("trainlab.lab(trainer)")
+    cell = notebook.run(example.CELL)
     camera.shoot("findings", cell, "Findings", "finding")
     camera.shoot("lab", cell, "Embeddings", "tokens")
-    cell.lab.get_by_label("try a text").fill("The river opens slowly.[PAD]")
-    expect(cell.part("tokens").last).to_contain_text("slowly")
-    camera.shoot("embeddings", cell, "Embeddings", "tokens")
-    camera.shoot("batch", cell, "Batch", "sequences")
 
 
 def small_faults(notebook: Notebook, camera: Camera) -> None:
     notebook.run("import trainlab\nfrom widgets import scenes")
+    cell = notebook.run("trainlab.lab(scenes.masked_model('batch'))")
+    camera.shoot("batch", cell, "Batch", "sequences")
     cell = notebook.run("trainlab.lab(scenes.bare_logits('bare'))")
     camera.shoot("eval-batches", cell, "Eval batches", "eval-outcomes")
     cell = notebook.run("trainlab.lab(**scenes.hand_written(forget_head=True))")
@@ -70,7 +76,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
         jupyterlab(Path(scratch), chromium) as server,
-        server.notebook(width=940, scale=1.5) as notebook,
+        server.notebook(width=1000, scale=1.5) as notebook,
     ):
         notebook.set_theme(dark=options.dark)
         camera = Camera(notebook, options.folder)

@@ -113,7 +113,7 @@ def run(metric: str = "eval_loss", records: int = 100) -> Run:
 
 def batch(text: str = "[FILL]", rows: int = 3, length: int = 12) -> BatchText:
     words = [
-        Token(7, " river", attended=True, label=7, counted=True) for _ in range(length * 2 // 3)
+        Token(n, " river", attended=True, label=n, counted=True) for n in range(length * 2 // 3)
     ]
     pads = [Token(9, text, padding=True, attended=False, label=-100)] * (length - len(words))
     field = Array("input_ids", (rows, length), "int64", values=np.full((rows, length), 7))

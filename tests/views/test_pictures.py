@@ -10,6 +10,8 @@ from views import samples
 
 from trainlab.facts import Facts
 from trainlab.facts.checkpoints import Arguments, Best, Curve, Run
+from trainlab.facts.data import Histogram, Offenders, TableUse
+from trainlab.facts.evaluation import Evaluation, LossReturn
 from trainlab.facts.trace import Array, DryRun, Trace, Weight
 from trainlab.finding import Finding
 from trainlab.views import (
@@ -129,3 +131,35 @@ def test_an_outcome_claims_no_more_than_the_check_showed():
     assert "what remains is 1 warning" in words(findings.outcome("Fixed", target, [other]))
     assert "still there" in words(findings.outcome("Fixed", target, [target]))
     assert "did not finish" in words(findings.outcome("Fixed", target, None))
+
+
+def test_a_table_has_one_line_which_names_the_split_at_fault():
+    sound = dataclasses.replace(samples.table(), high=9, bad=(), offenders=None)
+    held_out = dataclasses.replace(samples.table(), split="eval")
+    text = words(embeddings.tables(Facts(tables=(sound, held_out))))
+    assert text.count("body.wte") == 1
+    assert "1 id too large in eval" in text
+
+
+def test_the_edge_names_a_far_position_as_the_table_sees_it():
+    too_long = Offenders({600: 1}, 1, 1, (13,))
+    use = TableUse("wpe", 514, "position", "ids", "train", 2, 601, offset=2, offenders=too_long)
+    counts = Histogram((0, 514, 602), (20, 1), {})
+    assert "509 601" in words(embeddings.histogram(use, counts))
+
+
+def test_a_tuple_with_no_loss_in_front_is_not_called_fine():
+    outputs = (Array("[0]", (4, 3), "float32"), Array("[1]", (4, 16), "float32"))
+    cut = Evaluation("eval", 4, 8, returned=LossReturn("sequence", outputs))
+    assert "its first item is cut off" in words(eval_batches.batches(cut))
+    assert "wrong" in eval_batches.outcomes({4: cut}, chosen=4)
+
+
+def test_predictions_that_outgrow_memory_count_only_if_evaluation_keeps_them():
+    huge = {4: Evaluation("eval", 4, 8, kept_bytes=10, free_bytes=5)}
+    assert "too big" in eval_batches.outcomes(huge, chosen=4)
+    assert "fine" in eval_batches.outcomes(huge, chosen=4, predicting=True)
+
+
+def test_a_run_of_padding_is_written_once_with_its_length():
+    assert "[FILL]× 10" in words(batch.collated(samples.batch(length=30)))

@@ -61,13 +61,14 @@ def test_thinning_keeps_a_spike_and_both_ends():
 
 def test_a_batch_of_long_rows_shows_where_its_padding_starts():
     picture = batch.collated(samples.batch(rows=128, length=8_192))
+    assert "× 2,731" in picture
     assert fits(picture)
     assert "5461 of 8192" in picture
     assert "112 more rows" in picture
 
 
 def test_a_long_row_keeps_its_bad_token():
-    row = [Token(1, "word")] * 5_000
+    row = [Token(id_, "word") for id_ in range(5_000)]
     row[2_345] = Token(9, "[BAD]", fits=False)
     shown = batch.tokens(row)
     assert "[BAD]" in shown

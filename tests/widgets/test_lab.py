@@ -176,3 +176,14 @@ def test_closing_leaves_no_widget_open(broken):
     assert opened
     assert [each for each in opened if each.comm is not None] == []
     assert lab.report.ok
+
+
+def test_undo_after_training_asks_before_it_discards_what_was_learned(broken):
+    user, before = Driver.of(trainlab.lab(broken)), rows(broken)
+    user.press("Apply fix")
+    broken.train()
+    user.press("Undo")
+    assert "has trained since" in user.text
+    assert rows(broken) == before + 1
+    user.press("Undo")
+    assert rows(broken) == before

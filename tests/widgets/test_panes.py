@@ -125,3 +125,48 @@ def test_a_run_is_followed_as_it_is_written(tmp_path):
         time.sleep(0.1)
     user.set("follow live", False)
     assert "reached step 30" in user.text
+
+
+def test_batch_pages_through_what_the_users_own_sampler_gives():
+    loop = scenes.hand_written()
+    loader = torch.utils.data.DataLoader(loop["data"].dataset, batch_sampler=[[0, 1], [7, 8, 9]])
+    user = opened("Batch", **loop | {"data": loader})
+    user.set("batch", 99)
+    assert "rows 7, 8 and 9" in user.text
+
+
+def test_batch_opens_on_the_rows_that_cannot_be_collated():
+    rows = [torch.ones(3)] * 21 + [torch.ones(5)] + [torch.ones(3)] * 2
+    loader = torch.utils.data.DataLoader(rows, batch_size=4)
+    user = opened("Batch", torch.nn.Linear(3, 1), data=loader)
+    assert "20, 22 and 1 more float32 (3,) 21 float32 (5,)" in user.text
+    assert user.control("batch").value == 5
+
+
+def test_eval_batches_show_what_predict_keeps_when_there_is_no_metric(tmp_path):
+    user = opened("Eval batches", scenes.language_model(tmp_path))
+    assert "18 examples in, 18 predictions out predict() returns" in user.text
+
+
+def test_devices_list_a_stray_that_no_model_owns():
+    with trainlab.simulate_gpu():
+        model, scale = torch.nn.Linear(2, 2).cuda(), torch.ones(2)
+
+        def step(batch):
+            return (model(batch.cuda()) * scale).sum()
+
+        user = opened("Devices", model, data=[torch.ones(1, 2)], step=step)
+        user.set("only strays", True)
+    assert "scale (2,) float32" in user.text
+
+
+def test_checkpoints_measure_the_noise_of_a_hand_written_loop():
+    loop = scenes.hand_written()
+    user = opened("Checkpoints", **loop, eval_data=loop["data"])
+    user.press("Evaluate 5 more times")
+    assert "5 evaluations of all 32 rows" in user.text
+
+
+def test_a_sound_run_folder_opens_on_its_curves(tmp_path):
+    user = Driver.of(trainlab.lab(run_dir=write_run(tmp_path, [3, 2])))
+    assert "reached step 20" in user.text

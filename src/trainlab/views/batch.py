@@ -44,7 +44,8 @@ def uncollated(run: DryRun) -> Markup:
     alike: dict[tuple[str, ...], list[int]] = {}
     for place, row in enumerate(() if run.batch else run.raw):
         alike.setdefault(tuple(map(str, row.values())), []).append(place)
-    groups = [([run.rows[at] for at in each], run.raw[each[0]]) for each in alike.values()]
+    commonest = sorted(alike.values(), key=len, reverse=True)
+    groups = [([run.rows[at] for at in each], run.raw[each[0]]) for each in commonest]
     return fill("uncollated", split=run.split, groups=groups[:_MOST_ROWS])
 
 

@@ -44,6 +44,7 @@ def fold(leaves: Sequence[Leaf[Item]], unfolded: Callable[[str], bool]) -> list[
     A root starts open if it holds a fault, or if `unfolded` says so of its label.
     """
     roots = [Node(label, group, 1) for label, group in _grouped(leaves, 0).items()]
+    sizes = {root.label: len(root.leaves) for root in roots}
     waiting = collections.deque(roots)
     rows = faults_shown = 0
     while waiting and rows < _MOST_ROWS:
@@ -64,7 +65,7 @@ def fold(leaves: Sequence[Leaf[Item]], unfolded: Callable[[str], bool]) -> list[
         else:
             # The backbone is nearly the whole model, and folded it would say nothing.
             layers = node.label[-1:].isdigit()
-            most = 2 * len(node.leaves) > len(leaves)
+            most = 2 * len(node.leaves) > sizes[node.leaves[0].path[0]]
             backbone = most and not layers and len(children) <= _MOST_UNFOLDED / 2
             # Where every child is at fault, unfolding them would only repeat it.
             telling = mixed and not all(child.flagged for child in children)

@@ -23,6 +23,7 @@ Candidates = Mapping[str, Mapping[str, object]]
 _HELD_OUT = re.compile(r"eval|val|test|dev", re.IGNORECASE)
 # A function is run once it is chosen, so only its name can earn it a preselection.
 _NAMED = {"step": re.compile(r"step"), "collate_fn": re.compile(r"collat"), "eval_data": _HELD_OUT}
+_QUESTION = "Which of this notebook's variables should the lab look at?"
 _NOTHING = "This notebook has no Trainer, model or dataset yet. Make one, then run this again."
 
 
@@ -45,9 +46,7 @@ class Picker:
         self._slot = controls.column()
         self._widget = controls.column(form, self._slot)
         opener = self._activity.button("Open the lab", self._open, "tl-primary")
-        lead = controls.html(
-            Markup("<b>Which of this notebook's variables should the lab look at?</b>")
-        )
+        lead = controls.html(Markup("<p><b>{}</b></p>").format(_QUESTION))
         form.children = (
             controls.styles(host.saved_copy_hidden(self._widget)),
             lead,

@@ -59,6 +59,8 @@ class Screen:
             self.session.check_again()
         else:
             self._draw_view()
+        # The outcome of a change shows in the view where it was made, and after that in Findings.
+        controls.set_visible(self._outcome, view in ("Findings", self._alone))
 
     def _start_over(self) -> None:
         """Show a new diagnosis."""
@@ -69,6 +71,7 @@ class Screen:
                 self._tabs.badge(view, self._findings_of(view))
         banners = [cards.outcome(self.session)] if self.session.changes else []
         controls.replace_children(self._outcome, banners)
+        controls.set_visible(self._outcome, True)
         self._drop_panes()
         self._draw_view()
 

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _MOST_CACHED = 256
+_TRAINED_SINCE = (
+    "The model has trained since this change. Any weights that Undo puts back will have lost that "
+    "training. Press Undo again to go on."
+)
 
 
 class Change(NamedTuple):
@@ -35,6 +39,7 @@ class Session:
         self._changed = changed
         self._cache: dict[Hashable, Any] = {}
         self._checked_at = self._training_mark()
+        self._undoable_at: list[tuple[int, int] | None] = []  # for each change, with no warning
 
     @property
     def busy(self) -> bool:
@@ -72,25 +77,33 @@ class Session:
         self.require_idle()
         self.activity.progress("Applying the fix", 0)
         finding.fix.apply()
-        self.changes.append(Change("Fix applied", finding.fix.undo, self.diagnosis, finding))
-        self.check_again()
+        self._record(Change("Fix applied", finding.fix.undo, self.diagnosis, finding))
 
     def change(self, title: str, repair: Repair) -> None:
         self.require_idle()
-        self.changes.append(Change(title, self.diagnosis.subject.change(repair), self.diagnosis))
-        self.check_again()
+        self._record(Change(title, self.diagnosis.subject.change(repair), self.diagnosis))
 
     def undo(self, change: Change) -> None:
         if not self.changes or self.changes[-1] is not change:
             return
         self.require_idle()
+        if self._undoable_at[-1] != self._training_mark():
+            self._undoable_at[-1] = self._training_mark()
+            self.activity.tell(_TRAINED_SINCE, "warning")
+            return
         change.undo()
+        self._undoable_at.pop()
         self.changes.pop()
         self.check_again()
         self.activity.tell("Undone, and checked again.")
 
     def require_idle(self) -> None:
         require_idle(self.diagnosis.subject.trainer, self.diagnosis.subject.model)
+
+    def _record(self, change: Change) -> None:
+        self.changes.append(change)
+        self._undoable_at.append(self._training_mark())
+        self.check_again()
 
     def _training_mark(self) -> tuple[int, int] | None:
         """Each `train()` starts a new state, and may end at the step where the last one did."""

@@ -1,6 +1,5 @@
 """The Batch view: choose a split, and page through its batches."""
 
-import math
 from collections.abc import Sequence
 
 import ipywidgets
@@ -54,6 +53,6 @@ class BatchPane(Pane):
 
     def _reach(self) -> None:
         data = self.facts.split(self._split.value)
-        batches = (data.rows or data.scanned) / self._batch_size()
-        count = max(1, math.floor(batches) if data.drop_last else math.ceil(batches))
+        known = self.diagnosis._survey(data.name).split.batch_count  # None for a stream
+        count = max(1, data.scanned // self._batch_size() if known is None else known)
         self._pager.reach(count, f"(0 to {count - 1:,})")

@@ -39,6 +39,7 @@ class CheckpointsPane(Pane):
         known = metric in curves(run)
         controls.set_visible(self._metric, known)
         controls.set_visible(self._clear, bool(self.session.overlaid))
+        controls.set_visible(self._follow, bool(self._followed()))
         self._direction.value = escape(checkpoints.direction(run, metric) if known else "")
         others = _labelled(self.session.overlaid)
         self.picture.value = checkpoints.history(run, metric, noise=self._noise, others=others)
@@ -77,11 +78,11 @@ class CheckpointsPane(Pane):
         self._folder = ipywidgets.Text(description="another run", placeholder="its folder")
         self._folder.add_class("tl-grow")
         self._clear = self.activity.button("Remove overlays", self._remove_overlays)
-        follow = ipywidgets.Checkbox(description="follow live", indent=False)
+        follow = self._follow = ipywidgets.Checkbox(description="follow live", indent=False)
         follow.observe(
             lambda change: self._follower.start() if change.new else self._follower.stop(), "value"
         )
-        follow.value = host.kernel() is not None and bool(self._own_folder())
+        follow.value = host.kernel() is not None and bool(self._followed())
         overlay = self.activity.button("Overlay", self._overlay)
         row = controls.row(self._folder, overlay, self._clear, follow)
         controls.set_visible(row, bool(self._run.step or self._own_folder()))
@@ -103,6 +104,7 @@ class CheckpointsPane(Pane):
         except (OSError, ValueError) as error:
             raise CannotCheck(str(error)) from error
         self._folder.value = ""
+        self._follow.value = self._follow.value or host.kernel() is not None
         self.draw()
 
     def _remove_overlays(self) -> None:

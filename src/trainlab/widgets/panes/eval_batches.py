@@ -72,11 +72,9 @@ class EvalBatchesPane(Pane):
     def _sweep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for done, size in enumerate(_USUAL_SIZES):
-            started = time.monotonic()
             self._evaluation(size, done / len(_USUAL_SIZES))
             self._draw_outcomes()
-            # The next size takes up to twice as long as this one did.
-            if time.monotonic() + 2 * (time.monotonic() - started) > deadline:
+            if time.monotonic() > deadline:
                 break
 
     def _draw_outcomes(self) -> None:
