@@ -139,7 +139,7 @@ def candidates(namespace: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     for name, thing in namespace.items():
         kind = recognise(thing)
-        if kind == "data" and _is_dataset(thing):
+        if kind == "data" and is_dataset(thing):
             found.setdefault("data", {})[name] = found.setdefault("eval_data", {})[name] = thing
         elif isinstance(thing, FunctionType) and not is_library(thing.__code__.co_filename):
             if thing.__code__.co_argcount == 1:
@@ -149,7 +149,7 @@ def candidates(namespace: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _is_dataset(thing: object) -> bool:
+def is_dataset(thing: object) -> bool:
     """Stricter than `_is_data`: a notebook is full of lists and iterables that are no dataset."""
     if isinstance(thing, list):
         return bool(thing) and isinstance(thing[0], Mapping | torch.Tensor)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from trainlab.source import is_users
 from trainlab.subject.fields import fields_of
-from trainlab.subject.given import recognise
+from trainlab.subject.given import is_dataset
 
 _ROW = "_row"
 _BLOCKS = ("body", "orelse")
@@ -112,11 +113,7 @@ class Scene:
             return None
         if hasattr(data, "format_meter"):  # a progress bar
             data, variable = data.iterable, f"{variable}.iterable"
-        if isinstance(data, range | Iterator | Mapping) or recognise(data) != "data":
-            return None
-        if isinstance(data, Sequence) and not (data and _tensors(data[0])):
-            return None
-        return data, variable, target
+        return (data, variable, target) if _gives_batches(data) else None
 
     def _needed(
         self, block: list[ast.stmt], seeds: Sequence[ast.stmt], follow: Callable[[str], bool]
@@ -171,6 +168,15 @@ class Scene:
             return None
         inner = next(each for each in code.co_consts if isinstance(each, CodeType))
         return FunctionType(inner.replace(co_name=self._code.co_name), namespace)
+
+
+def _gives_batches(thing: Any) -> bool:
+    """Unlike a list of settings, each turn of whose loop may be a whole run."""
+    if isinstance(thing, Iterator | Mapping | torch.nn.Module):
+        return False
+    if isinstance(thing, list | tuple):
+        return bool(thing and _tensors(thing[0]))
+    return is_dataset(thing) or isinstance(thing, torch.Tensor) or is_users(type(thing))
 
 
 def _statements_around(node: ast.AST, line: int) -> Iterator[ast.stmt]:

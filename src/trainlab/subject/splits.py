@@ -13,7 +13,7 @@ import torch
 from torch.utils import data as torch_data
 
 from trainlab.subject import Subject, trainer
-from trainlab.subject.fields import fields_of, map_tensors, numbers_in
+from trainlab.subject.fields import BARE, fields_of, map_tensors, numbers_in
 from trainlab.subject.rows import Stream, Table, rows_of
 
 Batch = tuple[int, ...]  # row numbers
@@ -176,7 +176,7 @@ def batch_of_one(rows: list[Any], *, add_axis: bool | None = None) -> Any:
     def convert(part: Any, outermost: bool = False) -> Any:
         if isinstance(part, Mapping):
             return {key: convert(value) for key, value in part.items()}
-        if outermost and isinstance(part, list | tuple) and len(fields_of(part)) > 1:
+        if outermost and isinstance(part, list | tuple) and BARE not in fields_of(part):
             return tuple(map(convert, part))
         if not isinstance(part, torch.Tensor):
             if numbers_in(part) is None:

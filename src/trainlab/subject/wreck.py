@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # Below a frame of one of these, the user's code is a part of the step and not the loop around it.
 _MACHINERY = ("torch.nn.", "torch.utils.data.", "torch.optim.", "torch.autograd")
+_BRIEF = ("torch.", "numpy.", "accelerate.", "transformers.generation", "trainlab.simulated_gpu")
 
 
 class Wreck:
@@ -32,11 +33,14 @@ class Wreck:
         walked = list(traceback.walk_tb(error.__traceback__))
         self.frames = [frame for frame, _ in walked]
         self._scenes: list[Scene] = []  # innermost first
-        for frame, line in walked:
+        self._one_call = False  # the innermost statement is one step's work, and not a whole run
+        for place, (frame, line) in enumerate(walked):
             if module_of(frame).startswith(_MACHINERY):
                 break
             if not is_library(frame.f_code.co_filename):
                 self._scenes.insert(0, Scene(frame, line))
+                called = self.frames[place + 1 : place + 2]
+                self._one_call = all(module_of(x).startswith(_BRIEF) for x in called)
         self._namespaces = [scene.variables for scene in self._scenes]
         started = (x for x in self.frames if x.f_code.co_name in ("train", "evaluate", "predict"))
         self.trainer: Any = _owner(started, transformers.Trainer)
@@ -60,9 +64,10 @@ class Wreck:
         if self.trainer is not None:
             yield from self._of_trainer()
             return
-        for rebuild in (Scene.whole_loop, Scene.last_batch):
-            if replay := next(filter(None, map(rebuild, self._scenes)), None):
-                yield self._of_loop(replay)
+        if replay := next(filter(None, map(Scene.whole_loop, self._scenes)), None):
+            yield self._of_loop(replay)
+        if self._one_call and (replay := self._scenes[0].last_batch()):
+            yield self._of_loop(replay)
         if replay := self._model_call():
             yield self._of_loop(replay)
         if (loader := self._loader()) is not None:
