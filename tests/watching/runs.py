@@ -40,6 +40,7 @@ def model(family="gpt2", **changes):
 def tokenizer():
     vocabulary = {f"w{id_}": id_ for id_ in range(WORDS)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w1")
     made.add_tokens([ADDED])
     return made

@@ -63,6 +63,11 @@ def test_the_first_non_finite_loss_is_logged_once_with_its_step(device, caplog):
     assert run_of(watch).step == 42
 
 
+def test_a_loss_that_is_never_finite(device):
+    (finding,) = descend([math.nan] * 3, device).report.findings
+    assert finding.message == "the loss is nan at step 1"
+
+
 def test_a_trainer_hides_a_nan_from_its_log_and_the_watch_does_not(tmp_path, device, caplog):
     data = [row | {"labels": 1.0} for row in runs.rows()]
     data[13]["labels"] = math.nan

@@ -113,13 +113,18 @@ def test_a_label_that_smoothing_gathers(tmp_path, device):
     assert "at step 6" in finding.evidence
 
 
-def test_a_shifted_label_among_ignored_ones(tmp_path, device):
+@pytest.mark.parametrize(
+    ("label", "code"), [(-1, "label-out-of-range"), (WORDS, "token-id-out-of-range")]
+)
+def test_a_shifted_label_among_ignored_ones(tmp_path, device, label, code):
     data = runs.rows()
     for row in data:
         row["labels"][:2] = [-100, -100]
-    data[21]["labels"][4] = -1
+    data[21]["labels"][4] = label
     trainer = runs.trainer(tmp_path, runs.model(), data)
-    assert "at step 6, in labels[1, 4]" in stopped(trainer.train, trainer).evidence
+    finding = stopped(trainer.train, trainer)
+    assert finding.code == code
+    assert "at step 6, in labels[1, 4]" in finding.evidence
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "opt", "bart", "bert", "roberta"])
@@ -189,6 +194,15 @@ def test_batches_from_a_list(device, family, length):
     finding = stopped(lambda: runs.train(model, batches, device), model)
     assert "at step 7" in finding.evidence
     assert "(example 1" in finding.evidence
+
+
+def test_texts_that_are_tokenized_inside_the_loop(device):
+    model, tokenizer = runs.model().to(device), runs.tokenizer()
+    texts = [["w5 w6", "w6 w7"]] * 6 + [["w5 w6", f"{ADDED} w7"]]
+    encoded = (tokenizer(x, return_tensors="pt").to(device)["input_ids"] for x in texts)
+    batches = ({"input_ids": ids, "labels": ids} for ids in encoded)
+    finding = stopped(lambda: runs.train(model, batches, device), model, tokenizer)
+    assert "at step 7, in input_ids[1, 0]" in finding.evidence
 
 
 def test_a_loop_that_carries_on_stays_guarded(device):

@@ -66,6 +66,8 @@ def test_one_rank_reports_what_all_of_them_see(seen):
 
 
 def test_sharded_weights_go_under_skipped(seen):
+    if not all(seen["sharded"]):
+        pytest.skip("This torch cannot shard on the CPU.")
     for rank in seen["sharded"]:
         assert rank["findings"] == alarms(rank["checked"]) == []
         assert ["FSDP" in each for each in rank["skipped"]] == [True]

@@ -107,6 +107,8 @@ def nan_on_every_rank():
 
 
 def sharded():
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        return None
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     model, loader = fully_shard(runs.model(), mesh=mesh), runs.loader(runs.rows(8))
     checked = trainlab.check(model, loader) if RANK else trainlab.Report([])

@@ -41,7 +41,9 @@ def picture(moment: Moment) -> Markup:
     losses = [curve for curve in metrics if curve.name.endswith("loss")][:_MOST_LOSSES]
     others = [curve for curve in metrics if curve not in losses]
     main = [run.train_loss, *losses] if run.train_loss else losses
-    last = max(run.step, run.max_steps or 0, *(int(curve.steps[-1]) for curve in main))
+    # The axis shows what is still to come, but never so much that the curve is a sliver.
+    planned = min(run.max_steps or 0, 3 * run.step)
+    last = max(run.step, planned, *(int(curve.steps[-1]) for curve in (*main, *others)))
     saved = [each for each in run.checkpoints if each.status in ("on disk", "deleted")]
     return fill(
         "live",

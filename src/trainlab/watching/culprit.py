@@ -94,9 +94,12 @@ def _judged(subject: Subject, lookup: Lookup, field: str | None, split: str) -> 
         model=None if subject.model is None else setup.describe_model(subject.model, None),
         tokenizer=None if tokenizer is None else setup.describe_tokenizer(tokenizer),
         data=(Data(split, training, subject.names.data if training else subject.names.eval_data),),
-        tables=(use,),
+        # A label past the vocabulary is judged as a token, by a rule that wants tokens in use.
+        tables=(use, dataclasses.replace(use, kind="token", bad=())),
     )
-    finding = rules.judge(facts).findings[0]
+    errors = (each for each in rules.judge(facts).findings if each.severity == "error")
+    plain = f"{use.bad[0]} is outside the {use.rows:,} rows of {use.table}"
+    finding = next(errors, Finding("index-out-of-range", "error", plain))
     if finding.fix:
         finding.fix._aim_at(subject)
     return finding

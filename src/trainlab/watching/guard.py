@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from trainlab.facts.trace import Lookup
+from trainlab.probes.failures import is_out_of_memory
 from trainlab.simulated_gpu import is_simulating
 from trainlab.simulated_gpu.stand_ins.patch import Patch
 from trainlab.subject import Subject
@@ -53,12 +54,18 @@ class Guard:
         self, model: torch.nn.Module, forward: Callable[[Any], object], inputs: Mapping[str, Any]
     ) -> None:
         """Rehearse a pass whose fault no tap would see: in a graph, a `gather` or a slice."""
+        __tracebackhide__ = True
         if (self.alert or not self._suspects) and not is_probing():
             self._spared(self._screen)(model, forward, inputs)
 
-    def after_failure(self, forward: Callable[[Any], object], inputs: Mapping[str, Any]) -> None:
+    def after_failure(
+        self, error: Exception, forward: Callable[[Any], object], inputs: Mapping[str, Any]
+    ) -> None:
         """The pass has raised. If an index was the cause, say that in place of torch's error."""
-        self._spared(self._rehearse)(forward, inputs)
+        __tracebackhide__ = True
+        cannot_run = is_out_of_memory(error) or "CUDA error" in str(error)
+        if not (cannot_run or isinstance(error, TrainingStopped)):
+            self._spared(self._rehearse)(forward, inputs)
 
     def _learn_limits(self) -> None:
         model = self._subject.model

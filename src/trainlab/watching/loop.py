@@ -17,7 +17,7 @@ from trainlab.subject.fields import is_readable
 from trainlab.watching import suspicion, taps
 from trainlab.watching.batches import Batch
 from trainlab.watching.guard import Guard
-from trainlab.watching.monitor import Monitor, TrainingStopped, is_probing
+from trainlab.watching.monitor import Monitor, is_probing
 
 
 @contextlib.contextmanager
@@ -29,8 +29,7 @@ def watching_loop(subject: Subject, monitor: Monitor) -> Iterator[None]:
         with steps.counted(), calls.guarded():
             yield
     except (IndexError, RuntimeError) as error:
-        if not isinstance(error, TrainingStopped):
-            calls.explain(error)
+        calls.explain(error)
         raise
 
 
@@ -126,7 +125,7 @@ class _Calls:
             if frame.f_code is nn.Module._call_impl.__code__:
                 module, args, kwargs = (frame.f_locals[x] for x in ("self", "args", "kwargs"))
                 if isinstance(module, nn.Module) and module is self._model:
-                    self._guard.after_failure(*_replayed(module, args, kwargs))
+                    self._guard.after_failure(error, *_replayed(module, args, kwargs))
                     return
 
     def _suspect(self, batch: Batch) -> None:

@@ -50,6 +50,7 @@ class Monitor:
         self._findings: list[Finding] = []
         self._about_run: list[Finding] = []  # these come and go, as checkpoints do
         self._skipped: dict[tuple[str, str], Skipped] = {}
+        self._settled: set[str] = set()  # the codes that were reported or ignored
         self._told: set[str] = set()
         self._serial = next(_serials)
         self._output = outlet.Output() if outlet.in_notebook() and not processes.rank() else None
@@ -81,6 +82,7 @@ class Monitor:
 
     def add(self, found: Finding) -> Finding | None:
         """Report a finding, and return it as reported; None if its code is ignored."""
+        self._settled.add(found.code)
         if found.code in self._ignore:
             return None
         found = processes.with_rank(found)
@@ -106,6 +108,7 @@ class Monitor:
         """`work`, as a function whose own faults go under `skipped` and never end the run."""
 
         def attempt(*args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
             try:
                 work(*args, **kwargs)
             except TrainingStopped as stopped:
@@ -127,9 +130,8 @@ class Monitor:
             self._pace.run(self._draw)
 
     def _read(self, wait: bool) -> None:
-        known = self.history.non_finite
         self.history.read(wait=wait)
-        if known is None and (first := self.history.non_finite):
+        if (first := self.history.non_finite) and "non-finite-loss" not in self._settled:
             self.add(_non_finite_loss(first.step, first.value, self.history.loss()))
 
     def _tell(self, findings: Iterable[Finding]) -> None:

@@ -13,8 +13,10 @@ import torch
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch.jit._builtins import _get_builtin_table
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
+from transformers import BatchEncoding, BatchFeature
 
 from trainlab.simulated_gpu.stand_ins.patch import Patch
+from trainlab.watching.monitor import TrainingStopped
 
 Listener: TypeAlias = Callable[..., None]
 
@@ -33,8 +35,13 @@ def unseen(listen: Listener) -> Listener:
     eagerly = torch.compiler.disable(listen)
 
     def listener(*args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        __tracebackhide__ = True  # to IPython and pytest
+        if torch.compiler.is_compiling():
+            return
+        try:
             eagerly(*args, **kwargs)
+        except TrainingStopped as stopped:
+            raise stopped.with_traceback(None)  # noqa: B904  The guard's own frames say nothing.
 
     skip_code(listener.__code__)
     return listener
@@ -45,6 +52,7 @@ def before(owner: object, name: str, listen: Listener) -> Patch:
     original, listener, builtins = getattr(owner, name), unseen(listen), _get_builtin_table()
 
     def tap(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         listener(*args, **kwargs)
         return original(*args, **kwargs)
 
@@ -81,7 +89,8 @@ def on_indexing(listen: Callable[[Indexing], None]) -> list[Patch]:
 def on_batch(listen: Callable[[Any, Any, Sequence[Any] | None], None]) -> list[Patch]:
     """Show `listen` each batch that a DataLoader gives, with its dataset and its row numbers.
 
-    The batch is still on the host here, also under Accelerate, whose loaders wrap torch's.
+    The batch is still on the host here, also under Accelerate, whose loaders wrap torch's. So is
+    what a tokenizer returned inside the loop, when it is about to be moved.
     """
     next_index, next_batch = LoaderIterator._next_index, LoaderIterator.__next__
     sampled: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
@@ -100,9 +109,16 @@ def on_batch(listen: Callable[[Any, Any, Sequence[Any] | None], None]) -> list[P
         listener(batch, iterator._dataset, rows if known else None)
         return batch
 
+    def moving(batch: Any, *_: Any, **__: Any) -> None:
+        listen(batch, None, None)
+
     skip_code(sample.__code__)
     skip_code(fetch.__code__)
-    return [Patch(LoaderIterator, "_next_index", sample), Patch(LoaderIterator, "__next__", fetch)]
+    return [
+        Patch(LoaderIterator, "_next_index", sample),
+        Patch(LoaderIterator, "__next__", fetch),
+        *(before(cls, "to", moving) for cls in (BatchEncoding, BatchFeature)),
+    ]
 
 
 def on_compiled_call(listen: Listener) -> Patch:

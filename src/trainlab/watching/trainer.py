@@ -1,6 +1,7 @@
 """Watch a Trainer: its events come to a callback, and its batches and losses to wrappers."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from trainlab.subject.fields import is_readable
 from trainlab.subject.given import Given
 from trainlab.subject.trainer import is_sharded
 from trainlab.watching.guard import Guard
-from trainlab.watching.monitor import Monitor, TrainingStopped, is_probing
+from trainlab.watching.monitor import Monitor, is_probing
 from trainlab.watching.pace import Pace
 
 SHARDED = ("rehearsals", "under FSDP or DeepSpeed a step needs every process")
@@ -93,6 +94,7 @@ class TrainerWatch(transformers.TrainerCallback):
         self._monitor.judge_run(dataclasses.replace(run, max_steps=self._trainer.state.max_steps))
 
     def _guarded(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         if self._tapped or is_probing():
             return method(*args, **kwargs)
         self._tapped = True
@@ -106,6 +108,7 @@ class TrainerWatch(transformers.TrainerCallback):
             self._tapped = False
 
     def _training_step(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         loss = self._guarded(method, *args, **kwargs)
         scalar = isinstance(loss, torch.Tensor) and is_readable(loss) and loss.numel() == 1
         if scalar and not is_probing():
@@ -115,18 +118,20 @@ class TrainerWatch(transformers.TrainerCallback):
     def _compute_loss(
         self, method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        __tracebackhide__ = True
+
         def forward(inputs: Any) -> Any:
+            __tracebackhide__ = True
             return method(model, inputs, *args, **kwargs)
 
-        if not self._tapped or is_probing():
+        if not self._tapped:
             return forward(inputs)
         self._guard.before_forward(model, forward, inputs)
-        whole = dict(inputs) if isinstance(inputs, dict) else inputs  # it may pop the labels
+        whole = copy.copy(inputs)  # `compute_loss` may pop the labels
         try:
             return forward(inputs)
         except (IndexError, RuntimeError) as error:
-            if not isinstance(error, TrainingStopped):
-                self._guard.after_failure(forward, whole)
+            self._guard.after_failure(error, forward, whole)
             raise
 
 
