@@ -41,7 +41,7 @@ class Camera:
         self._folder.mkdir(parents=True, exist_ok=True)
         picture = Image.open(io.BytesIO(png)).convert("RGB")
         path = self._folder / f"{name}.png"
-        picture.quantize(128, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
+        picture.quantize().save(path, optimize=True)
         print(path)
 
 

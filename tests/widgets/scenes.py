@@ -77,22 +77,27 @@ def language_model(folder, pad=None, **changes):
     )
 
 
-def masked_model(folder, trainer_class=transformers.Trainer, compute_metrics=None, **changes):
+def bert_config(words, **changes):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    return transformers.BertConfig(
+        vocab_size=len(words),
+        num_hidden_layers=1,
+        pad_token_id=words.pad_token_id,
+        **sizes | changes,
+    )
+
+
+def masked_model(folder, **changes):
     """A BERT whose collator draws new masks for every evaluation."""
     torch.manual_seed(0)
     words = tokenizer()
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.BertConfig(
-        vocab_size=len(words), num_hidden_layers=1, pad_token_id=words.pad_token_id, **sizes
-    )
-    return trainer_class(
-        transformers.BertForMaskedLM(config),
+    return transformers.Trainer(
+        transformers.BertForMaskedLM(bert_config(words)),
         arguments(folder, **changes),
         data_collator=transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.4),
         train_dataset=encoded(words, 200),
         eval_dataset=encoded(words, 18, seed=1),
         processing_class=words,
-        compute_metrics=compute_metrics,
     )
 
 
@@ -103,18 +108,22 @@ class BareLogits(transformers.Trainer):
 
 
 def bare_logits(folder):
-    def compute_metrics(evaluated):
-        return {"rows": len(evaluated.predictions)}
+    """A tagger whose `compute_loss` returns its logits with no name."""
+    torch.manual_seed(0)
+    words = tokenizer()
 
-    trainer = masked_model(folder, BareLogits, compute_metrics)
-    rows = trainer.eval_dataset
-    trainer.eval_dataset = rows.add_column("labels", list(rows["input_ids"]))
-    trainer.data_collator = transformers.DataCollatorForTokenClassification(
-        trainer.processing_class
+    def tagged(rows):
+        return rows.add_column("labels", [[id_ % 3 for id_ in ids] for ids in rows["input_ids"]])
+
+    return BareLogits(
+        transformers.BertForTokenClassification(bert_config(words, num_labels=3)),
+        arguments(folder),
+        data_collator=transformers.DataCollatorForTokenClassification(words),
+        train_dataset=tagged(encoded(words, 200)),
+        eval_dataset=tagged(encoded(words, 18, seed=1)),
+        processing_class=words,
+        compute_metrics=lambda evaluated: {"rows": len(evaluated.predictions)},
     )
-    rows = trainer.train_dataset
-    trainer.train_dataset = rows.add_column("labels", list(rows["input_ids"]))
-    return trainer
 
 
 def hand_written(device="cpu", forget_head=False):
