@@ -201,6 +201,7 @@ def test_after_running_out_of_memory():
     trainer = kit.trainer(kit.bert(), kit.labelled())
     trainer.model.classifier.register_forward_pre_hook(lambda *_: torch.empty(2**48))
     finding = first(crash("trainer.train()", trainer=trainer)[0])
+    assert finding.code == "out-of-memory"
     assert finding.message.endswith("the largest share is batch and activations")
     assert "weights" in finding.evidence
     assert "per_device_train_batch_size=2" in finding.fix.code
@@ -234,6 +235,7 @@ def test_a_checkpoint_whose_table_has_another_size(loading, tmp_path):
     grown = kit.gpt2(vocab_size=kit.SIZE + 2)
     grown.save_pretrained(tmp_path)
     finding = first(crash(loading, grown=grown, folder=tmp_path)[0])
+    assert finding.code == "checkpoint-shape-mismatch"
     assert "51" in finding.message
     assert "49" in finding.message
 

@@ -14,7 +14,8 @@ _WIDTHS = """hidden_size d_model n_embd dim embedding_size embed_dim word_embed_
     shared_expert_intermediate_size classifier_proj_size output_hidden_size"""
 _COUNTS = """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers
     num_decoder_layers num_attention_heads n_head n_heads num_heads num_key_value_heads
-    encoder_attention_heads decoder_attention_heads num_experts_per_tok num_conv_pos_embedding_groups"""
+    encoder_attention_heads decoder_attention_heads num_experts_per_tok
+    num_conv_pos_embedding_groups"""
 _SMALL = (
     dict.fromkeys(_WIDTHS.split(), 32)
     | dict.fromkeys(_COUNTS.split(), 2)
