@@ -30,7 +30,7 @@ class Summary:
             if not (finite := np.isfinite(values)).all():
                 self._non_finite.add_values(block, ~finite, by_value=False)
             return
-        low, high = values.min(), values.max()
+        low, high = self._bounds(values)
         if low <= IGNORED:
             self._offer("ignored", -1, IGNORED, block, lambda: _holding_ignored(block))
             low = _lowest_counted(values, low)
@@ -45,6 +45,14 @@ class Summary:
 
         self._offer("low", -1, low, block, lambda: by_row(np.minimum, np.inf))
         self._offer("high", 1, high, block, lambda: by_row(np.maximum, -np.inf))
+
+    def _bounds(self, values: np.ndarray) -> tuple[Any, Any]:
+        """Once a 0 is known, one pass shows both the largest value and that none is lower."""
+        if "low" in self.extremes and self.extremes["low"].value == 0:
+            high = values.view(f"u{values.itemsize}").max().view(values.dtype)
+            if high >= 0:
+                return 0, high
+        return values.min(), values.max()
 
     def _offer(
         self, name: str, sign: int, bound: Any, block: Block, by_row: Callable[[], np.ndarray]
