@@ -13,6 +13,7 @@ from trainlab.facts.checkpoints import Best, Curve
 from trainlab.facts.metric_names import greater_is_better
 
 _STEPS_LATE = 16  # numbers on a GPU are read together, once in so many steps
+_MOST_UNREAD = 512
 _HELD_OUT = re.compile(r"(eval|val|valid|validation|dev|test)[_/]")
 
 
@@ -58,11 +59,10 @@ class History:
 
     def read(self, *, wait: bool) -> None:
         """Without `wait`, numbers on a GPU are left until several steps have gone by."""
-        on_gpu = [x for x in self._unread if isinstance(x.value, torch.Tensor)]
-        if on_gpu and not wait and self.step - on_gpu[0].step < _STEPS_LATE - 1:
+        tensors = [x.value for x in self._unread if isinstance(x.value, torch.Tensor)]
+        if tensors and not wait and len(tensors) < _MOST_UNREAD and self._lag() < _STEPS_LATE:
             return
         unread, self._unread = self._unread, []
-        tensors = [x.value for x in on_gpu if isinstance(x.value, torch.Tensor)]
         stacked = torch.stack([x.to(tensors[0].device) for x in tensors]) if tensors else None
         numbers = iter([] if stacked is None else stacked.tolist())
         for name, step, value in unread:
@@ -82,6 +82,9 @@ class History:
 
     def metrics(self) -> dict[str, Curve]:
         return {name: series.curve(name) for name, series in self._logged.items()}
+
+    def _lag(self) -> int:
+        return self.step + 1 - self._unread[0].step
 
     def _add(self, name: str | None, step: int, value: torch.Tensor | float) -> None:
         if isinstance(value, torch.Tensor):
