@@ -62,7 +62,7 @@ def collated(batch: BatchText) -> Markup:
             (field.name, list(map(_word, np.ravel(field.values).tolist())))
             for field in batch.fields
             if field.shape == (len(batch.rows),) and field.values is not None
-        ][:1],
+        ][:2],
     )
 
 
