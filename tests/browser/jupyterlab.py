@@ -82,7 +82,8 @@ class Cell:
 
     def open(self, view: str) -> None:
         self.button(view).click()
-        expect(self.lab.locator(".tl-selected")).to_have_text(view)
+        # As a list, since for a moment the old tab and the new are both selected.
+        expect(self.lab.locator(".tl-selected")).to_have_text([view])
 
 
 class Notebook:
