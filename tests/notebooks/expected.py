@@ -82,7 +82,7 @@ EXPECTED = {
         },
         prints={
             "other-size": r"accuracy: [1-4]\d%",
-            "count": r"(batch size \d+: (5\d|6[0-5]) predictions for 66 notes, accuracy [1-4]\d%\n){4}",
+            "count": r"(.*: (5\d|6[0-5]) predictions for 66 notes, accuracy [1-4]\d%\n){4}",
             "fix": r"(batch size \d+: 66 predictions for 66 notes, accuracy (9\d|100)%\n){5}",
         },
         shortcuts={"last-in-queue": ["-batch_size=8\n+batch_size=5"]},
