@@ -21,6 +21,13 @@ trainer = scenes.masked_model(
 )
 trainer.train()
 """
+WATCHED = """
+trainer = scenes.masked_model(
+    "watched", max_steps=300, eval_steps=30, save_steps=30, logging_steps=15, save_total_limit=2
+)
+with trainlab.watch(trainer):
+    trainer.train()
+"""
 
 
 class Camera:
@@ -34,9 +41,9 @@ class Camera:
         expect(cell.part(showing).first).to_be_visible()
         expect(cell.part("progress")).to_be_hidden()
         self._notebook.page.mouse.move(0, 0)
-        self._save(name, cell.lab.screenshot())
+        self.save(name, cell.lab.screenshot())
 
-    def _save(self, name: str, png: bytes) -> None:
+    def save(self, name: str, png: bytes) -> None:
         """With a palette, which makes the file a third of the size."""
         self._folder.mkdir(parents=True, exist_ok=True)
         picture = Image.open(io.BytesIO(png)).convert("RGB")
@@ -61,6 +68,7 @@ def small_faults(notebook: Notebook, camera: Camera) -> None:
     camera.shoot("gradients", cell, "Gradients", "gradient-tree")
     notebook.run(TRAINED)
     camera.shoot("checkpoints", notebook.run("trainlab.lab(trainer)"), "Checkpoints", "run")
+    camera.save("watch", notebook.run(WATCHED).output.locator('[data-test="watch"]').screenshot())
     cell = notebook.run(
         "trainlab.simulate_gpu().start()\ntrainlab.lab(**scenes.hand_written('cuda'))"
     )

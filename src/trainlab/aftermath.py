@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trainlab.diagnosis import Diagnosis, Progress
 
+_SPEAK_FOR_TORCH = ("trainlab.simulated_gpu", "trainlab.watching")
+
 
 def last_error() -> BaseException | None:
     """The exception being handled, or else the last that ended a cell."""
@@ -14,7 +16,7 @@ def last_error() -> BaseException | None:
 
 
 def concerns_training(error: BaseException) -> bool:
-    """Quick, and true only for an error that trainlab has not itself raised and explained."""
+    """Quick. It is false for trainlab's own errors, other than those that stand for torch's."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if "torch" not in sys.modules or not frames:
         return False
@@ -22,7 +24,7 @@ def concerns_training(error: BaseException) -> bool:
     from trainlab.subject.wreck import Wreck, module_of
 
     raiser = module_of(frames[-1])
-    if raiser.startswith("trainlab.") and not raiser.startswith("trainlab.simulated_gpu"):
+    if raiser.startswith("trainlab.") and not raiser.startswith(_SPEAK_FOR_TORCH):
         return False
     wreck = Wreck(error)
     return wreck.concerns_training() or bool(mismatched_in(error, wreck))

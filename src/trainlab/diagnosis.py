@@ -101,6 +101,10 @@ class Diagnosis:
         ids = tokenizer(words, verbose=False)["input_ids"]
         return text.tokens(tokenizer, ids, None if rows is None else range(rows))
 
+    def batch_count(self, split: str) -> int | None:
+        """None for a stream whose end was not seen."""
+        return self._survey(split).split.batch_count
+
     def batch_text(self, split: str, index: int) -> BatchText:
         survey = self._survey(split)
         run = survey.runs[0] if survey.runs else None

@@ -17,6 +17,13 @@ def test_labels_under_another_name(faulty):
     return kit.trainer(kit.bert(), data.rename_column("labels", "topic") if faulty else data)
 
 
+@twins("labels-missing", "'mood'", "class_encode_column", crashes=True)
+def test_classes_by_name_under_another_name(faulty):
+    data = kit.text_data(text=kit.texts(), mood=lambda row, _: ["low", "high"][row % 2])
+    numbered = data.rename_column("mood", "labels").class_encode_column("labels")
+    return kit.trainer(kit.bert(), data if faulty else numbered)
+
+
 @twins("labels-missing", "DataCollatorForLanguageModeling", crashes=True)
 def test_a_language_model_with_a_collator_that_only_pads(faulty):
     return kit.trainer(kit.gpt2(), kit.text_data()) if faulty else kit.language_trainer()
@@ -171,3 +178,42 @@ def test_a_batch_size_written_into_the_model(faulty):
         return nn.functional.cross_entropy(model(batch[0].view(4 if faulty else -1, 5)), batch[1])
 
     return kit.loop(model, kit.points(18), step)
+
+
+@twins("model-returns-no-loss", "BertModel", "takes no labels", crashes=True)
+def test_a_model_with_no_head(faulty):
+    return kit.trainer(kit.bert(transformers.BertModel) if faulty else kit.bert(), kit.labelled())
+
+
+@twins("ragged-batch", "DataCollatorForTokenClassification", crashes=True, repairs=True)
+def test_ragged_tags(faulty):
+    collator = None if faulty else transformers.DataCollatorForTokenClassification(kit.tokenizer())
+    data = kit.text_data(labels=lambda _, ids: [1] * len(ids))
+    return kit.trainer(
+        kit.bert(transformers.BertForTokenClassification), data, data_collator=collator
+    )
+
+
+@twins("ragged-batch", '"RGB"', crashes=True)
+def test_one_grey_picture(faulty):
+    rows = [(torch.randn(1 if faulty and row == 30 else 3, 4, 4), row % 3) for row in range(40)]
+    return kit.loop(nn.Sequential(nn.Conv2d(3, 3, 4), nn.Flatten()), rows)
+
+
+@twins("non-finite-data", "labels", "in row 13", crashes=True)
+def test_a_missing_label_is_not_blamed_on_padding(faulty):
+    data = kit.labelled(labels=lambda row, _: None if faulty and row == 13 else 1)
+    return kit.trainer(kit.bert(), data)
+
+
+@twins("empty-row", "train row 13", crashes=True)
+def test_a_blank_line(faulty):
+    data = kit.text_data(input_ids=lambda row, ids: [] if faulty and row == 13 else ids)
+    return kit.language_trainer(data=data, args={"per_device_train_batch_size": 1})
+
+
+@twins("input-shape", "(4, 1, 8, 8)", "processor", crashes=True)
+def test_pictures_of_another_size_than_the_models(faulty):
+    config = transformers.ViTConfig(image_size=4, patch_size=2, num_channels=1, **kit.LAYERS)
+    rows = [{"pixel_values": torch.randn(1, *[4 + 4 * faulty] * 2), "labels": 1}] * 8
+    return kit.trainer(transformers.ViTForImageClassification(config), rows, processing_class=None)

@@ -178,3 +178,15 @@ def test_weights_copied_into_a_meta_layer(faulty):
     model = kit.network()
     model[2] = nn.Linear(8, 3, device="meta" if faulty else "cpu")
     return kit.loop(model)
+
+
+@twins("tensor-on-wrong-device", ".type() sent it back", "x.long()", gpus=1, crashes=True)
+def test_a_cast_to_a_cpu_type(faulty):
+    model, kind = kit.network().cuda(), torch.LongTensor if faulty else torch.int64
+    return on_gpu(model, lambda x, y: functional.cross_entropy(model(x), y.type(kind)))
+
+
+@twins("layer-made-in-forward", "Linear", gpus=1, crashes=True)
+def test_a_layer_built_in_the_step_stays_on_the_cpu(faulty):
+    model, head = kit.network().cuda(), nn.Linear if faulty else nn.Identity
+    return on_gpu(model, lambda x, y: functional.cross_entropy(head(3, 3)(model(x)), y))

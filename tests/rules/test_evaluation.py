@@ -187,3 +187,54 @@ def test_drop_last_in_a_hand_written_loop():
     objects = kit.loop(kit.network())
     held_out = torch.utils.data.DataLoader(kit.points(18), batch_size=4, drop_last=True)
     assert kit.codes(trainlab.check(**objects, eval_data=held_out)) == ["eval-rows-dropped"]
+
+
+def token_accuracy(skip_padding=True, shift=0):
+    def metrics(result):
+        guesses, labels = result.predictions.argmax(-1), result.label_ids[:, shift:]
+        hits = guesses[:, : labels.shape[1]] == labels
+        return {"accuracy": float((hits[labels != -100] if skip_padding else hits).mean())}
+
+    return metrics
+
+
+@twins("metrics-misread-predictions", "-100", "should get 1")
+def test_an_accuracy_that_counts_padding(faulty):
+    data = kit.text_data(labels=lambda _, ids: [id_ % 2 for id_ in ids])
+    return kit.trainer(
+        kit.bert(transformers.BertForTokenClassification),
+        data,
+        eval_dataset=data,
+        data_collator=transformers.DataCollatorForTokenClassification(kit.tokenizer()),
+        compute_metrics=token_accuracy(skip_padding=not faulty),
+    )
+
+
+@twins("metrics-misread-predictions", "does not shift")
+def test_an_accuracy_on_the_token_just_read(faulty):
+    metrics = token_accuracy(shift=0 if faulty else 1)
+    return kit.language_trainer(eval_dataset=kit.text_data(), compute_metrics=metrics)
+
+
+@twins("metrics-misread-predictions", "class ids already")
+def test_an_argmax_taken_twice(faulty):
+    reduce = (lambda logits, _: logits.argmax(-1)) if faulty else None
+    return evaluated(preprocess_logits_for_metrics=reduce)
+
+
+@twins("metrics-never-called", "prediction_loss_only", repairs=True)
+def test_only_the_loss_is_asked_for(faulty):
+    return evaluated(args={"prediction_loss_only": faulty})
+
+
+@twins("metrics-input-mismatch", "tuple of logits and features", "logits[0]", crashes=True)
+def test_reducing_logits_that_come_in_a_tuple(faulty):
+    model = Bag(lambda loss, x: {"loss": loss, "logits": x, "features": x * 2})
+    return evaluated(
+        model, preprocess_logits_for_metrics=lambda x, _: (x if faulty else x[0]).float()
+    )
+
+
+@twins("metrics-input-mismatch", "only its loss", crashes=True)
+def test_a_model_that_returns_no_logits(faulty):
+    return evaluated(Bag(lambda loss, x: {"loss": loss} | ({} if faulty else {"logits": x})))

@@ -1,5 +1,6 @@
 import kit
 import peft
+import pytest
 import torch
 import transformers
 from rules.twins import twins
@@ -60,7 +61,7 @@ def test_a_layer_made_in_every_call(faulty):
     return kit.loop(model)
 
 
-@twins("nothing-trainable", "all 4 parameters are frozen", crashes=True)
+@twins("nothing-trainable", "all 75 parameters are frozen", crashes=True)
 def test_everything_is_frozen(faulty):
     model = kit.network().requires_grad_(False)
     model[2].requires_grad_(not faulty)
@@ -213,3 +214,46 @@ def test_a_failure_that_no_rule_knows(faulty):
             return model(**inputs).loss * 1 / len("" if faulty else "x") ** -1
 
     return kit.trainer(kit.bert(), kit.labelled(), Odd)
+
+
+@twins("changed-in-place", "result of sigmoid", "hidden += 1", crashes=True)
+def test_adding_in_place_to_what_the_gradient_needs(faulty):
+    def change(features):
+        hidden = features.sigmoid() if faulty else features.sigmoid().clone()
+        hidden += 1
+        return hidden
+
+    return between_layers(change)
+
+
+@twins("graph-cut", "gradient checkpointing", "enable_input_require_grads")
+def test_checkpointed_blocks_above_a_frozen_table(faulty):
+    model = kit.bert()
+    model.bert.embeddings.requires_grad_(False)
+    model.gradient_checkpointing_enable({"use_reentrant": faulty})
+    if hasattr(model, "_require_grads_hook"):  # which newer versions of transformers add
+        model.disable_input_require_grads()
+    return kit.trainer(model, kit.labelled())
+
+
+@twins("head-frozen", "classifier", "modules_to_save")
+def test_an_adapter_with_no_task(faulty):
+    config = peft.LoraConfig(task_type=None if faulty else "SEQ_CLS")
+    model = peft.get_peft_model(kit.bert(), config)
+    collator = transformers.DataCollatorWithPadding(kit.tokenizer())
+    return kit.loop(model, kit.labelled(), lambda batch: model(**batch).loss, collate_fn=collator)
+
+
+@pytest.mark.parametrize("faulty", [True, False])
+def test_gradients_cleared_before_the_step(faulty):
+    objects = kit.loop(kit.network())
+    loss_of, optimizer = objects["step"], objects["optimizer"]
+
+    def step(batch):
+        (loss := loss_of(batch)).backward()
+        for call in (optimizer.step, optimizer.zero_grad)[:: -1 if faulty else 1]:
+            call()
+        return loss
+
+    report = trainlab.check(**objects | {"step": step})
+    assert kit.codes(report) == ["step-without-gradients"] * faulty

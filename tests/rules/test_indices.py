@@ -4,6 +4,7 @@ import peft
 import torch
 import transformers
 from rules.twins import twins
+from sweep import zoo
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -165,3 +166,12 @@ def test_letters_past_a_speech_models_alphabet(faulty):
     rows = {"input_values": torch.randn(12, 80).tolist(), "labels": [[3, 4]] * 11 + [[3, 14]]}
     data = datasets.Dataset.from_dict(rows)
     return kit.trainer(transformers.Wav2Vec2ForCTC(config), data, processing_class=None)
+
+
+@twins("sequence-too-long", "of 12 is longer than the 8", "labels", "in row 7", crashes=True)
+def test_a_model_that_checks_the_length_itself(faulty):
+    sizes = {"max_source_positions": 16, "num_mel_bins": 8, "max_target_positions": 8}
+    lengths = [12 if faulty and row == 7 else 5 for row in range(9)]
+    rows = [{"input_features": torch.randn(8, 32), "labels": torch.full([x], 9)} for x in lengths]
+    model, args = zoo.model("SpeechSeq2Seq", "whisper", **sizes), {"per_device_train_batch_size": 1}
+    return kit.trainer(model, rows, args=args, processing_class=None)

@@ -110,3 +110,21 @@ def test_a_mask_of_ones(faulty):
         return {**batch, "attention_mask": torch.ones_like(batch.input_ids)} if faulty else batch
 
     return kit.trainer(kit.bert(), kit.labelled(), data_collator=collate)
+
+
+@twins("padding-attended", "Trainer drops that column")
+def test_a_wrapper_that_does_not_take_the_mask(faulty):
+    class Deaf(nn.ModuleList):
+        def forward(self, input_ids, labels):
+            return self[0](input_ids, None if faulty else input_ids != kit.PAD, labels=labels)
+
+    data = kit.labelled(input_ids=lambda _, ids: (ids + [kit.PAD] * 10)[:10])
+    return kit.trainer(Deaf([kit.bert()]), data, data_collator=transformers.default_data_collator)
+
+
+@twins("pad-token-mismatch", "pads with id 0", "is 1", repairs=True)
+def test_a_decoder_that_classifies_from_the_padding(faulty):
+    pad = kit.EOS if faulty else kit.PAD
+    model = kit.gpt2(transformers.GPT2ForSequenceClassification, pad_token_id=pad)
+    collator = transformers.DataCollatorWithPadding(kit.tokenizer())
+    return kit.trainer(model, kit.labelled(), data_collator=collator, processing_class=None)

@@ -91,3 +91,19 @@ def test_log_softmax_along_the_wrong_axis(faulty):
 @twins("loss-input-mismatch", "single class")
 def test_cross_entropy_over_one_output(faulty):
     return scored_by(lambda x, y: functional.cross_entropy(x, y * 0), 1 if faulty else 2)
+
+
+@twins("loss-input-mismatch", "from 0 to 255")
+def test_a_mask_of_bytes_as_the_target(faulty):
+    loss, white = nn.BCEWithLogitsLoss(), 255.0 if faulty else 1.0
+    return scored_by(lambda x, y: loss(x[:, 0], (y > 0) * white), 1)
+
+
+@twins("loss-shape-mismatch", "class weights", "3 classes", crashes=True)
+def test_too_few_class_weights(faulty):
+    return scored_by(nn.CrossEntropyLoss(torch.ones(3 - faulty)))
+
+
+@twins("loss-shape-mismatch", "num_labels=1", crashes=True)
+def test_regression_with_two_outputs(faulty):
+    return kit.trainer(kit.bert(num_labels=1 + faulty), kit.labelled(labels=lambda row, _: row / 7))

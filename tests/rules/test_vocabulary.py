@@ -133,3 +133,10 @@ def test_growing_keeps_ties_config_and_optimizer_in_step(tied):
     assert torch.equal(table[: kit.SIZE], old_rows)
     assert held == set(map(id, model.parameters()))
     trainer.train()
+
+
+@twins("token-id-out-of-range", "token id 99", "decoder_start_token_id", crashes=True)
+def test_a_start_token_from_another_vocabulary(faulty):
+    model, collator = kit.t5(), transformers.DataCollatorForSeq2Seq(kit.tokenizer())
+    model.config.decoder_start_token_id = 99 if faulty else kit.PAD
+    return kit.trainer(model, kit.text_data(labels=lambda _, ids: ids), data_collator=collator)

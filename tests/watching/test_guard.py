@@ -3,7 +3,6 @@
 import peft
 import pytest
 import torch
-import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from watching import runs
 from watching.runs import ADDED, POSITIONS, WORDS
@@ -131,8 +130,6 @@ def test_a_shifted_label_among_ignored_ones(tmp_path, device, label, code):
 @pytest.mark.parametrize("family", ["gpt2", "gptj", "opt", "bart", "bert", "roberta"])
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_one_token_too_long(tmp_path, device, family, by_hand):
-    if family == "gptj" and transformers.__version__.startswith("4."):
-        pytest.skip("It is stopped there too, but as an index that the model computed.")
     data, model = runs.rows(classes=3 if family == "bert" else None), runs.model(family)
     runs.lengthen(data[9], POSITIONS)
     runs.lengthen(data[26], POSITIONS + 1)

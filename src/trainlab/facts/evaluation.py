@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from trainlab.facts.trace import Array, Event, Trace
 from trainlab.source import Line
@@ -37,6 +37,15 @@ class LossReturn:
     line: Line | None = None
 
 
+class Misreading(NamedTuple):
+    """How `compute_metrics` takes its input wrongly, shown on perfect predictions."""
+
+    how: Literal["column", "padding", "unshifted", "reduced"]
+    metric: str
+    value: float
+    perfect: float
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """A Trainer's own evaluation at one batch size, on all batches or on the telling ones."""
@@ -56,8 +65,7 @@ class Evaluation:
     cure: Literal["padding", "label padding", "first output", "token ids"] | None = None
     metrics_type: str | None = None  # of what `compute_metrics` returned, if that is no dict
     unsaveable: Mapping[str, str] = field(default_factory=dict)  # metrics that JSON refuses, typed
-    # A metric that scores perfect predictions otherwise as a column than as a row, and both scores.
-    broadcast: tuple[str, float, float] | None = None
+    misreading: Misreading | None = None
     kept_bytes: int = 0  # projected to the end of the evaluation
     kept_on: str = "cpu"
     free_bytes: int = 0

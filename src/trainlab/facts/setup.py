@@ -49,6 +49,8 @@ class Model:
     classes: int | None = None  # `num_labels`, if it is a classifier
     max_positions: int | None = None
     pad_id: int | None = None
+    start_id: int | None = None  # that it puts before a decoder's input
+    new_head: bool = False  # a classifier, from a checkpoint that was none or from no checkpoint
     problem_type: str | None = None
     causal: bool = False  # decoder-only
     generates: bool = False
@@ -83,6 +85,8 @@ class Training:
     label_names: tuple[str, ...] = ()
     collator: str = ""
     computes_metrics: bool = False
+    silences_metrics: bool = False  # it has `compute_metrics`, and `prediction_loss_only`
+    aligns_tokens: bool = False  # `train()` copies the tokenizer's special ids into the config
     custom_loss: bool = False  # the user wrote `compute_loss`
     custom_evaluate: bool = False
     seq2seq: bool = False

@@ -21,7 +21,9 @@ Stage: TypeAlias = Literal[
     "compute_metrics",
     "training",
 ]
-Root: TypeAlias = Literal["batch", "parameter", "buffer", "unregistered", "outside", "made"]
+Root: TypeAlias = Literal[
+    "batch", "parameter", "buffer", "unregistered", "outside", "made", "brought back"
+]
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,16 @@ class Operand:
     made_at: Line | None = None
     holder: str | None = None  # the module outside the model that owns it, as `teacher`
     learned: bool = False  # it depends on a parameter
+    layer: str | None = None  # the last that it passed through
     stray: bool = False  # it is not on the device where the computation is
 
     @property
     def label(self) -> str:
-        return self.variable or (self.array.name if self.root == "made" else self.origin)
+        if self.variable or self.layer:
+            return self.variable or f"the output of {self.layer}"
+        if self.root == "batch" and self.origin.startswith("["):
+            return f"batch{self.origin}"
+        return self.array.name if self.root == "made" else self.origin
 
 
 @dataclass(frozen=True)
@@ -114,6 +121,7 @@ class LossCall:
     target_are: Literal["probabilities", "log-probabilities", "other"] = "other"
     line: Line | None = None
     scores_line: Line | None = None
+    target_range: tuple[float, float] | None = None  # of a target of floats
     swapped: bool = False  # the scores come from the batch, and the target from the model
     over_batch: bool = False  # the scores were normalised across examples, not across classes
 
@@ -149,6 +157,7 @@ class Weight:
 class Trace:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # what the model was called with
     model_calls: int = 0
+    masked: Mapping[str, bool] = field(default_factory=dict)  # a transformer got these ids' mask
     lookups: tuple[Lookup, ...] = ()
     losses: tuple[LossCall, ...] = ()
     loss: float | None = None
@@ -158,6 +167,8 @@ class Trace:
     squeezes: tuple[Event, ...] = ()  # that removed a first axis of one
     broadcasts: tuple[Event, ...] = ()  # every prediction less every target, written by hand
     time_first: tuple[Event, ...] = ()  # layers that take their input's first axis for time
+    overwrites: tuple[Event, ...] = ()  # in place; `detail` is the operation that made the tensor
+    idle_steps: bool = False  # the optimizer stepped, and never with a gradient
     new_layers: tuple[Event, ...] = ()  # built during the step; `detail` is the class
     carried: tuple[str, ...] = ()  # tensors that keep a graph from one step to the next
     non_finite: Event | None = None  # where a NaN or an infinite loss began

@@ -1,5 +1,6 @@
 """What a batch would look up, going by the usual names, when the model cannot be run."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,7 +21,20 @@ def refused_lookups(model: Model | None, run: DryRun) -> tuple[Lookup, ...]:
     failure = run.trace.failure
     if failure is None or failure.error != "ValueError" or failure.operation:
         return ()
-    return tuple(x for x in assumed_lookups(model, run) if x.bad and str(x.rows) in failure.text)
+    ids = (x for x in assumed_lookups(model, run) if x.bad and str(x.rows) in failure.text)
+    return (*ids, *_refused_length(run, failure.text))
+
+
+def _refused_length(run: DryRun, text: str) -> Iterator[Lookup]:
+    """As in "sequence length 460 cannot exceed the maximum allowed length of 448"."""
+    numbers = sorted(set(map(int, re.findall(r"\d+", text))))
+    if len(numbers) == 2 and re.search(r"length.*(exceed|longer|greater|maximum)", text):
+        limit, length = numbers
+        for field, array in run.batch.items():
+            if array.shape[1:] == (length,) and "mask" not in field:
+                yield Lookup(
+                    "the model", limit, "position", field, 0, length - 1, bad=(length - 1,)
+                )
 
 
 def _lookups(model: Model, run: DryRun) -> Iterator[Lookup]:

@@ -1,5 +1,6 @@
 """Relate the fields of a batch to the columns that the dataset stores."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from trainlab.subject import Subject
 from trainlab.subject.blocks import Pick, first_values
 from trainlab.subject.fields import describe
 from trainlab.subject.splits import Split
+from trainlab.wording import clipped
 
 _DROPPED_ROWS = 256
 
@@ -62,7 +64,14 @@ def dropped(subject: Subject, split: Split, run: DryRun | None) -> dict[str, Arr
             rows = [row for row in split.rows.fetch(run.rows) if type(row) is dict]
         names = [name for row in rows[:1] for name in row if name not in split.kept_columns]
         stored = {name: [_plain(row.get(name)) for row in rows] for name in names}
-    return {name: describe(name, values) for name, values in stored.items()}
+    return {name: _described(name, values) for name, values in stored.items()}
+
+
+def _described(name: str, values: list[Any]) -> Array:
+    array = describe(name, values)
+    if array.dtype != "str":
+        return array
+    return dataclasses.replace(array, values=np.array([clipped(str(x), 60) for x in values]))
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Find what `compute_metrics` was written for, by changing one thing about its input at a time."""
+"""Find why `compute_metrics` raised, by changing one thing about its input at a time."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
@@ -14,6 +14,8 @@ Cure: TypeAlias = Literal["padding", "label padding", "first output", "token ids
 def find(compute_metrics: Callable[[Any], Any], result: Any, tokenizer: Any) -> Cure | None:
     pad = getattr(tokenizer, "pad_token_id", None) or 0
     for cure, predictions, labels in _variants(result.predictions, result.label_ids, pad):
+        if cure == "token ids" and _takes_argmax(compute_metrics):
+            continue
         try:
             compute_metrics(with_predictions(result, predictions, labels))
         except Exception:  # noqa: BLE001  That was not the cause; the first error is reported.
@@ -22,27 +24,9 @@ def find(compute_metrics: Callable[[Any], Any], result: Any, tokenizer: Any) -> 
     return None
 
 
-def broadcast(
-    compute_metrics: Callable[[Any], Any], result: Any
-) -> tuple[str, float, float] | None:
-    """A metric that scores perfect predictions otherwise as a column than as a row."""
-    predictions, labels = result.predictions, result.label_ids
-    if not (isinstance(labels, np.ndarray) and isinstance(predictions, np.ndarray)):
-        return None
-    if labels.ndim != 1 or predictions.shape != (len(labels), 1):
-        return None
-    row = labels.astype(predictions.dtype)
-    try:
-        as_column, again, as_row = (
-            compute_metrics(with_predictions(result, perfect.copy(), labels))
-            for perfect in (row[:, None], row[:, None], row)
-        )
-        for name, value in as_column.items():
-            if value == again[name] and not np.isclose(value, as_row[name], equal_nan=True):
-                return name, float(value), float(as_row[name])
-    except Exception:  # noqa: BLE001  It was written for a column, or its values are no numbers.
-        return None
-    return None
+def _takes_argmax(function: Callable[[Any], Any]) -> bool:
+    """Then it was written for scores, though it may run on ids too."""
+    return "argmax" in getattr(getattr(function, "__code__", None), "co_names", ())
 
 
 def _variants(predictions: Any, labels: Any, pad: int) -> Iterator[tuple[Cure, Any, Any]]:

@@ -98,6 +98,8 @@ def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:
         if loss is None:
             return
         meant_to_train = subject.step is not None or subject.optimizer is not None
-        if training and not tracer.went_backward and (meant_to_train or loss.requires_grad):
+        # A step that trains two networks may have made one backward pass, and return the other's.
+        due = not tracer.went_backward or (tracer.awaits_backward and loss.requires_grad)
+        if training and due and (meant_to_train or loss.requires_grad):
             loss.backward()
         tracer.note_loss(loss)  # a gradient scaler multiplies the one that `backward` sees

@@ -11,13 +11,13 @@ import numpy as np
 import psutil
 import torch
 
-from trainlab.facts.evaluation import EvalBatch, Evaluation, LossReturn
+from trainlab.facts.evaluation import EvalBatch, Evaluation, LossReturn, Misreading
 from trainlab.facts.trace import Array, Stage
-from trainlab.probes import cures
+from trainlab.probes import cures, misreadings
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tracing import Tracer
 from trainlab.source import last_return
-from trainlab.subject import Subject, loops, trainer
+from trainlab.subject import Subject, anatomy, loops, trainer
 from trainlab.subject.fields import describe, fields_of, map_tensors, tensors_in
 from trainlab.subject.snapshot import storage_key
 from trainlab.subject.splits import Batch, Split
@@ -92,7 +92,7 @@ def evaluate(
         cure=recorder.cure,
         metrics_type=recorder.metrics_type,
         unsaveable={k: type(v).__name__ for k, v in metrics.items() if not _is_json(v)},
-        broadcast=recorder.broadcast,
+        misreading=recorder.misreading,
         kept_bytes=_projected_bytes(batches, (rows or 0) - dropped),
         kept_on=device,
         free_bytes=_free_bytes(device),
@@ -117,7 +117,7 @@ class _Recorder:
         self.received: tuple[Array, ...] = ()
         self.cure: cures.Cure | None = None
         self.metrics_type: str | None = None
-        self.broadcast: tuple[str, float, float] | None = None
+        self.misreading: Misreading | None = None
         self.thinned = False
         self._subject, self._split, self._indices = subject, split, indices
         self._tracer, self._on_batch = tracer, on_batch
@@ -210,7 +210,8 @@ class _Recorder:
             raise
         if not kwargs:
             self.metrics_type = None if isinstance(metrics, Mapping) else type(metrics).__name__
-            self.broadcast = cures.broadcast(self._metrics, result)
+            next_token = anatomy.predicts_next_token(self._subject.model)
+            self.misreading = misreadings.find(self._metrics, result, next_token)
         return metrics
 
 

@@ -47,6 +47,7 @@ _WRITE_STATISTICS = frozenset(
 def rehearsal(subject: Subject) -> Iterator[Snapshot]:
     """Whatever the block does to the subject is taken back, also after an interrupt."""
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.enter_context(on_this_thread())
         stack.enter_context(random_state_kept())
         stack.enter_context(_quiet())

@@ -26,7 +26,7 @@ def name_of(thing: Any) -> str:
 
 def describe_model(model: Any, tokenizer: Tokenizer | None) -> Model:
     base = anatomy.base_of(model)
-    config = getattr(base, "config", None)
+    config: Any = getattr(base, "config", None)
     config = config if isinstance(config, transformers.PretrainedConfig) else None
     text = config and config.get_text_config()
     table, head = anatomy.token_table(model), anatomy.output_head(model)
@@ -34,6 +34,7 @@ def describe_model(model: Any, tokenizer: Tokenizer | None) -> Model:
     causal = {module.is_causal for module in model.modules() if "is_causal" in vars(module)}
     generates = config is not None and hasattr(base, "can_generate") and base.can_generate()
     encoder_decoder = getattr(config, "is_encoder_decoder", False)
+    classifies = config is not None and "Classif" in type(base).__name__
     return Model(
         kind=type(base).__name__,
         checkpoint=checkpoint,
@@ -44,9 +45,11 @@ def describe_model(model: Any, tokenizer: Tokenizer | None) -> Model:
         tied=table is not None and head is not None and table.weight is head.weight,
         resizable=hasattr(base, "resize_token_embeddings"),
         vocab_size=getattr(text, "vocab_size", None),
-        classes=getattr(config, "num_labels", None) if "Classif" in type(base).__name__ else None,
+        classes=config.num_labels if classifies else None,
         max_positions=getattr(text, "max_position_embeddings", None),
         pad_id=getattr(text, "pad_token_id", None),
+        start_id=getattr(config, "decoder_start_token_id", None),
+        new_head=classifies and type(base).__name__ not in (config.architectures or ()),
         problem_type=getattr(config, "problem_type", None),
         causal=not encoder_decoder and (generates or causal == {True}),
         generates=generates,
@@ -88,6 +91,8 @@ def describe_training(live: Any) -> Training:
         label_names=tuple(live.label_names),
         collator=name_of(live.data_collator),
         computes_metrics=computes_metrics,
+        silences_metrics=live.compute_metrics is not None and not computes_metrics,
+        aligns_tokens=live.processing_class is not None,
         custom_loss=trainer.overrides(live, "compute_loss"),
         custom_evaluate=trainer.overrides(live, "evaluate"),
         seq2seq=isinstance(live, transformers.Seq2SeqTrainer),

@@ -18,9 +18,11 @@ from trainlab.rules import (
     indices,
     inputs,
     labels,
+    layers,
     losses,
     optimizers,
     padding,
+    targets,
     vocabulary,
 )
 from trainlab.rules.rule import Rule, View
@@ -34,7 +36,9 @@ _FAMILIES = (
     indices,
     labels,
     padding,
+    targets,
     losses,
+    layers,
     gradients,
     finite,
     optimizers,

@@ -81,6 +81,9 @@ def collating(facts: Facts) -> Iterator[Finding]:
                 fix=Fix(for_each_split(facts, call)),
             )
         elif ragged and re.search(_UNEVEN, failure.text):
+            blamed = {name for name in kept if f"`{name}`" in failure.text}
+            if blamed and blamed.isdisjoint(ragged):
+                return  # the collator pads these, and fails on another column
             yield _ragged(facts, data, run, failure, ragged)
 
 
@@ -95,8 +98,12 @@ def _ragged(facts: Facts, data: Data, run: DryRun, failure: Failure, ragged: lis
     fix = Fix("torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)  # in a collate_fn")
     if len(shapes[0]) > 2:
         fix = Fix("# Resize or crop every row to one shape, or pad them in a collate_fn.")
+        if shapes[0][1:] == shapes[-1][1:]:
+            fix = Fix('image = image.convert("RGB")  # so that every picture has 3 channels')
     elif "input_ids" in run.raw[0]:
         kind = "DataCollatorForSeq2Seq" if labels else "DataCollatorWithPadding"
+        if labels and facts.model and facts.model.classes:
+            kind = "DataCollatorForTokenClassification"
         target = f"{names.trainer}.data_collator" if facts.loop == "trainer" else "collate_fn"
         replaceable = stacks or data.collator == "DataCollatorWithPadding"
         padded = set(ragged) <= {"input_ids", "attention_mask", "token_type_ids", "labels"}
@@ -104,7 +111,7 @@ def _ragged(facts: Facts, data: Data, run: DryRun, failure: Failure, ragged: lis
         fix = Fix(
             f"{target} = {kind}({names.tokenizer})", settings.set_collator(kind) if sure else None
         )
-    column = data.columns.get(name)
+    late = run is not facts.dry_runs[0] and run.split == facts.dry_runs[0].split
     return finding(
         "error",
         "ragged-batch",
@@ -112,7 +119,7 @@ def _ragged(facts: Facts, data: Data, run: DryRun, failure: Failure, ragged: lis
         f"In a batch of {batch_of(run)} it runs from {lengths[0]} to {lengths[1]}.",
         "The first rows agree, as they do after padding=True in a batched map, which pads each "
         "chunk to its own longest row."
-        if column and run is not facts.dry_runs[0] and run.split == facts.dry_runs[0].split
+        if late and name == "input_ids"
         else None,
         at=failure.line,
         fix=fix,

@@ -23,6 +23,7 @@ LABEL_COLUMNS = ("labels", "label", "label_ids")
     "labels-missing",
     "needed-column-dropped",
     "data-not-tokenized",
+    "model-returns-no-loss",
     view="Batch",
     needs=lambda facts: facts.loop == "trainer" and facts.dry_runs,
     crashes=True,
@@ -56,6 +57,18 @@ def columns(facts: Facts) -> Iterator[Finding]:
             yield _needed_column(facts, failure, *data.dropped)
         elif _lacks_labels(facts, run, failure):
             yield _missing_labels(facts, data, run)
+        elif "did not return a loss" in failure.text and facts.model:
+            yield finding(
+                "error",
+                "model-returns-no-loss",
+                f"{facts.model.kind} returns no loss, and Trainer has nothing to train on",
+                None if "labels" in arguments else "Its forward takes no labels.",
+                "A model from AutoModel has no head. One of your own must compute the loss itself.",
+                fix=Fix(
+                    "AutoModelForSequenceClassification.from_pretrained(...)  # or as fits\n"
+                    'return {"loss": loss, "logits": logits}  # in a forward of your own'
+                ),
+            )
 
 
 def _needed_column(facts: Facts, failure: Failure, *dropped: str) -> Finding:
@@ -91,13 +104,17 @@ def _missing_labels(facts: Facts, data: Data, run: DryRun) -> Finding:
     passed_on = {k: v for k, v in run.batch.items() if k not in model.arguments}
     others = {**data.dropped, **passed_on}
     likely = [name for name, array in others.items() if _could_be_labels(array, model.classes)]
+    likely = [name for name in likely if others[name].dtype != "str"] or likely
     evidence = f"The batch has {listed(run.batch)}."
     if data.dropped:
         evidence += f" Trainer dropped {listed(data.dropped, 6)}, which forward does not take."
     if likely and not model.generates:
         sure = len(likely) == 1 and can_edit_data(facts) and model.classes is not None
+        call = f"rename_column({likely[0]!r}, 'labels')"
+        if others[likely[0]].dtype == "str":
+            sure, call = False, f"{call}.class_encode_column('labels')"
         fix = Fix(
-            for_each_split(facts, f"rename_column({likely[0]!r}, 'labels')")
+            for_each_split(facts, call)
             if data.arrow
             else f"# Rename the key {likely[0]!r} to 'labels' in each row.",
             data_fixes.rename(likely[0], "labels") if sure else None,
@@ -118,6 +135,8 @@ def _could_be_labels(array: Array, classes: int | None) -> bool:
     values = array.values
     if values is None or not values.size:
         return array.dtype == "list"  # a ragged column: tags for each token
+    if array.dtype == "str":
+        return classes is not None and 1 < len(set(values)) <= min(classes, len(values) / 2)
     if classes is None or classes == 1:
         return classes is None or array.is_float
     return bool(np.all((values == np.floor(values)) & (values >= -1) & (values < classes)))

@@ -56,7 +56,7 @@ def out_of_memory(facts: Facts) -> Iterator[Finding]:
         "error",
         "out-of-memory",
         f"memory ran out in {crash.failure.stage}; the largest share is {most}",
-        listed((f"{name} {size(nbytes)}" for name, nbytes in held), 6).capitalize() + "."
+        f"In use: {listed((f'{name} {size(nbytes)}' for name, nbytes in held), 6)}."
         if held
         else None,
         f"The batch was {crash.batch_shape}." if crash.batch_shape else None,
@@ -91,7 +91,7 @@ def lost_context(facts: Facts) -> Iterator[Finding]:
     "a dry run reaches its end",
     "step-failed",
     view=None,
-    needs=lambda facts: facts.crash or facts.traces,
+    needs=lambda facts: facts.crash or facts.failures or (facts.loop and facts.traces),
     crashes=True,
 )
 def unexplained(facts: Facts) -> Iterator[Finding]:

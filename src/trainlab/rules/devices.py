@@ -55,8 +55,10 @@ def meta(facts: Facts) -> Iterator[Finding]:
 def meetings(facts: Facts) -> Iterator[Finding]:
     for failure in [each for each in facts.failures if each.mixes_devices][:1]:
         stray = next(operand for operand in failure.operands if operand.stray)
-        if stray.root == "unregistered" and stray.learned:
-            return  # a layer in a plain list has a rule of its own
+        if stray.learned and (
+            stray.root == "unregistered" or any(x.new_layers for x in facts.traces)
+        ):
+            return  # a layer in a plain list, or one built in `forward`, has a rule of its own
         home = max(
             (operand for operand in failure.operands if not operand.stray),
             key=lambda operand: operand.array.device != "cpu",
@@ -116,6 +118,15 @@ def _cause(facts: Facts, stray: Operand, device: str) -> tuple[str, str, str, Fi
             f"{stray.holder} is no part of the model, so nothing moved it.",
             Fix(f"{stray.holder}.to({device!r})", placement.move(stray.holder, device)),
         )
+    if stray.root == "brought back":
+        return (
+            "tensor-on-wrong-device",
+            stray.variable or f"the result of .{origin}()",
+            f"It was on the GPU until .{origin}() sent it back, at {stray.made_at}",
+            Fix("x.long()  # torch.LongTensor and its kin are CPU types")
+            if origin == "type"
+            else Fix(f"# Remove that .{origin}(), or follow it with .to({device!r})."),
+        )
     if stray.learned:
         return (
             "tensor-on-wrong-device",
@@ -148,11 +159,11 @@ def _cause(facts: Facts, stray: Operand, device: str) -> tuple[str, str, str, Fi
     made = stray.root == "made"
     return (
         "tensor-made-on-cpu",
-        stray.variable or (f"the result of {origin}" if made else "a new tensor"),
+        stray.variable or (f"the result of torch.{origin}" if made else "a new tensor"),
         f"{f'torch.{origin}' if made else 'Your code'} makes it anew in every call, with no device"
         + (f", at {stray.made_at}" if stray.made_at else "."),
         Fix(
-            f"torch.{origin}(..., device=x.device)  # where x is any tensor on {device}"
+            f"torch.{origin}(..., device=x.device)  # or move it with .to({device!r})"
             if made
             else f"{name} = {name}.to({device!r})"
         ),

@@ -135,9 +135,8 @@ def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Findi
 
 
 @rule(
-    "compute_metrics returns numbers by name, and pairs each prediction with its label",
+    "compute_metrics returns numbers by name",
     "metrics-not-numbers",
-    "metrics-broadcast",
     view="Eval batches",
     needs=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
     crashes=True,
@@ -162,17 +161,104 @@ def metrics_output(facts: Facts) -> Iterator[Finding]:
             "Metrics go into trainer_state.json, so the first save after an evaluation fails.",
             fix=Fix("value.tolist()  # or return one number for each class"),
         )
-    if evaluation.broadcast:
-        metric, as_column, as_row = evaluation.broadcast
-        predictions, labels = (array.shape for array in evaluation.received)
+
+
+# For each way of misreading: the code, the cause and the fix.
+_MISREADINGS = {
+    "column": (
+        "metrics-broadcast",
+        "compute_metrics broadcasts predictions {predictions} against labels {labels}",
+        "predictions = predictions.squeeze(-1)",
+    ),
+    "padding": (
+        "metrics-misread-predictions",
+        "compute_metrics counts every label of -100, the padding among them, as a mistake",
+        "keep = labels != -100  # then score predictions[keep] against labels[keep]",
+    ),
+    "unshifted": (
+        "metrics-misread-predictions",
+        "compute_metrics does not shift the labels, and each position predicts the next token",
+        "predictions, labels = predictions[:, :-1], labels[:, 1:]",
+    ),
+    "reduced": (
+        "metrics-misread-predictions",
+        "compute_metrics takes an argmax of predictions {predictions} that are class ids already",
+        "# Remove that argmax: preprocess_logits_for_metrics has taken it.",
+    ),
+}
+
+
+@rule(
+    "perfect predictions get a perfect score",
+    "metrics-broadcast",
+    "metrics-misread-predictions",
+    view="Eval batches",
+    needs=lambda facts: any(each.received and each.metrics_known for each in facts.evaluations),
+)
+def perfect_score(facts: Facts) -> Iterator[Finding]:
+    for evaluation in facts.evaluations:
+        if (wrong := evaluation.misreading) and not outputs_are_cut(evaluation):
+            code, message, fix = _MISREADINGS[wrong.how]
+            predictions, labels = (array.shape for array in evaluation.received)
+            yield finding(
+                "error",
+                code,
+                message.format(predictions=predictions, labels=labels),
+                f"Perfect predictions get {quoted(wrong.metric)} {wrong.value:.4g}, and should "
+                f"get {wrong.perfect:.4g}.",
+                fix=Fix(fix),
+            )
+            return
+
+
+@rule(
+    "compute_metrics is called",
+    "metrics-never-called",
+    view="Eval batches",
+    needs=lambda facts: facts.training and facts.evaluations,
+)
+def metrics_called(facts: Facts) -> Iterator[Finding]:
+    if facts.training and facts.training.silences_metrics:
         yield finding(
-            "error",
-            "metrics-broadcast",
-            f"compute_metrics broadcasts predictions {predictions} against labels {labels}",
-            f"Perfect predictions get {quoted(metric)} {as_column:.4g} as a column, which is how "
-            f"they come, and {as_row:.4g} as a row.",
-            fix=Fix("predictions = predictions.squeeze(-1)"),
+            "warning",
+            "metrics-never-called",
+            "prediction_loss_only is on, so compute_metrics is never called",
+            fix=Fix(
+                f"{facts.names.trainer}.args.prediction_loss_only = False",
+                settings.set_arguments(prediction_loss_only=False),
+            ),
         )
 
 
-RULES = (label_names, metrics_input, metrics_output)
+@rule(
+    "the model's outputs have the form that is read from them",
+    "metrics-input-mismatch",
+    view="Eval batches",
+    needs=lambda facts: any(evaluation.returned for evaluation in facts.evaluations),
+    crashes=True,
+)
+def output_form(facts: Facts) -> Iterator[Finding]:
+    for evaluation in facts.evaluations[:1]:
+        failure, returned = evaluation.trace.failure, evaluation.returned
+        if failure is None or returned is None or outputs_are_cut(evaluation):
+            return
+        outputs = [array.name for array in returned.outputs if array.shape]
+        if failure.stage == "preprocess_logits_for_metrics" and "tuple" in failure.text:
+            message = f"{failure.stage} expects the logits and gets a tuple of {listed(outputs)}"
+            code = "logits = logits[0] if isinstance(logits, tuple) else logits"
+        elif failure.stage == "compute_metrics" and not outputs:
+            message = "compute_metrics gets no predictions: the model returns only its loss"
+            code = 'return {"loss": loss, "logits": logits}'
+        else:
+            return
+        yield finding(
+            "error",
+            "metrics-input-mismatch",
+            message,
+            raised(failure),
+            at=failure.line,
+            fix=Fix(code),
+        )
+
+
+RULES = (label_names, metrics_input, output_form, metrics_output, perfect_score, metrics_called)

@@ -10,7 +10,7 @@ from trainlab.facts.trace import Array
 from trainlab.finding import Finding, Fix
 from trainlab.rules.gradients import modules_of
 from trainlab.rules.labels import nothing_counts
-from trainlab.rules.phrases import batch_of, in_rows
+from trainlab.rules.phrases import batch_of, in_rows, ran
 from trainlab.rules.rule import finding, rule
 
 
@@ -20,7 +20,7 @@ from trainlab.rules.rule import finding, rule
     "non-finite-loss",
     "non-finite-gradient",
     view="Gradients",
-    needs=lambda facts: facts.dry_runs,
+    needs=lambda facts: facts.failures or ran(facts),
     crashes=True,
 )
 def finite(facts: Facts) -> Iterator[Finding]:

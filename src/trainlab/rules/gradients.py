@@ -1,4 +1,4 @@
-"""The model knows its weights, and the loss's gradient reaches them."""
+"""The loss's gradient reaches the weights."""
 
 import math
 import re
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from trainlab.facts import Facts
 from trainlab.facts.trace import Event, Trace, Weight
 from trainlab.finding import Finding, Fix
-from trainlab.fixes import placement, settings
-from trainlab.rules.phrases import failed_runs, means_to_train, ran
+from trainlab.fixes import settings
+from trainlab.rules.phrases import failed_runs, means_to_train, raised
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import listed, quoted
 
@@ -27,68 +27,6 @@ def modules_of(weights: Sequence[Weight]) -> str:
     return listed(
         dict.fromkeys(weight.name.rpartition(".")[0] or weight.name for weight in weights)
     )
-
-
-@rule(
-    "the model knows all its layers",
-    "unregistered-layers",
-    view="Gradients",
-    needs=ran,
-    crashes=True,
-)
-def registration(facts: Facts) -> Iterator[Finding]:
-    trace = backward_trace(facts)
-    hidden = [x.name for x in trace.weights if not x.registered and x.gradient] if trace else []
-    strays = [
-        (failure, operand)
-        for failure in facts.failures
-        for operand in failure.operands
-        if operand.stray and operand.root == "unregistered" and operand.learned
-    ]
-    paths = hidden + [operand.origin for _, operand in strays]
-    for holder in dict.fromkeys(path.partition("[")[0] for path in paths):
-        path = next(path for path in paths if path.startswith(holder))
-        kind = "Dict" if re.match(r"\[['\"]", path[len(holder) :]) else "List"
-        wrapper = ("Parameter" if path.endswith("]") else "Module") + kind
-        attribute = holder.rpartition(".")[2]
-        code, what = f"nn.{wrapper}(self.{attribute})  # in __init__", f"a plain {kind.lower()}"
-        if path == holder:
-            code = "nn.Parameter(tensor.to(device))  # a Parameter's .to() is a plain tensor again"
-            what = "a plain tensor"
-        harm = "The optimizer does not train it, and checkpoints do not hold it."
-        if strays:
-            stray = strays[0][1]
-            harm = f"model.to() passed it by, so {stray.origin} is still on {stray.array.device}."
-        yield finding(
-            "error",
-            "unregistered-layers",
-            f"{holder} is {what}, so it is missing from the model's parameters",
-            harm,
-            at=strays[0][0].line if strays else None,
-            fix=Fix(
-                f"self.{attribute} = {code}",
-                placement.register_layers(holder) if path.count("[") == 1 else None,
-            ),
-        )
-
-
-@rule(
-    "layers outlive the step",
-    "layer-made-in-forward",
-    view="Gradients",
-    needs=lambda facts: backward_trace(facts) and means_to_train(facts),
-)
-def new_layers(facts: Facts) -> Iterator[Finding]:
-    trace = backward_trace(facts)
-    for event in trace.new_layers[:1] if trace else ():
-        yield finding(
-            "error",
-            "layer-made-in-forward",
-            f"a {event.detail} is built during the forward pass, so it is never trained",
-            "It starts from random weights, and the optimizer was made before it existed.",
-            at=event.line,
-            fix=Fix(f"self.layer = nn.{event.detail}(...)  # in __init__; call it in forward"),
-        )
 
 
 @rule(
@@ -112,7 +50,11 @@ def gradient_flow(facts: Facts) -> Iterator[Finding]:
             f"the loss has the shape {trace.loss_shape}, and backward() needs one number",
             "The loss was not reduced, or the model's first output is its logits and not a loss.",
             at=failure.line,
-            fix=Fix("loss = loss.mean()"),
+            fix=Fix(
+                "return loss, logits  # Trainer takes the first output for the loss"
+                if facts.loop == "trainer" and len(trace.loss_shape or ()) > 1
+                else "loss = loss.mean()"
+            ),
         )
         return
     if failure and "require grad" not in failure.text:
@@ -120,7 +62,7 @@ def gradient_flow(facts: Facts) -> Iterator[Finding]:
     trainable = [weight for weight in trace.weights if weight.trainable]
     if not trainable:
         if failure or facts.loop == "trainer":
-            yield _nothing_trainable(facts, len(trace.weights))
+            yield _nothing_trainable(facts, sum(weight.count for weight in trace.weights))
         return
     flat = any(cut.operation in _FLAT for cut in trace.cuts)
     if not any(x.gradient if flat else x.gradient is not None for x in trainable):
@@ -137,6 +79,10 @@ def _partly_cut(facts: Facts, trace: Trace) -> Iterator[Finding]:
         cause, code = _cause_of(facts, converted)
         message = f"no gradient reaches {modules_of(missed)}: the graph is cut"
         yield finding("error", "graph-cut", message, cause, at=converted.line, fix=Fix(code))
+    elif blocks := _checkpointed_in_vain(trace, missed):
+        cause, code = _cause_of(facts, blocks)
+        message = f"no gradient reaches {modules_of(missed)}, under gradient checkpointing"
+        yield finding("error", "graph-cut", message, cause, fix=Fix(code))
     elif idle := [x for x in missed if x.optimized and x.name in severed]:
         cut = next(cut for cut in inner if idle[0].name in cut.severed)
         cause, code = _cause_of(facts, cut)
@@ -149,6 +95,12 @@ def _partly_cut(facts: Facts, trace: Trace) -> Iterator[Finding]:
             at=cut.line,
             fix=Fix(code),
         )
+
+
+def _checkpointed_in_vain(trace: Trace, missed: Sequence[Weight]) -> Event | None:
+    """A reentrant checkpoint whose inputs need no gradient gives none to the weights within."""
+    names = {weight.name for weight in missed}
+    return next((x for x in trace.cuts if x.detail == "checkpointed" and x.severed <= names), None)
 
 
 def _nothing_trainable(facts: Facts, count: int) -> Finding:
@@ -200,27 +152,6 @@ def _cause_of(facts: Facts, cut: Event) -> tuple[str, str]:
 
 
 @rule(
-    "each step has a graph of its own",
-    "graph-reused",
-    view="Gradients",
-    needs=lambda facts: any(trace.carried for trace in facts.traces),
-    crashes=True,
-)
-def reuse(facts: Facts) -> Iterator[Finding]:
-    for run, failure in list(failed_runs(facts))[:1]:
-        if (carried := run.trace.carried) and re.search("second time|inplace op", failure.text):
-            yield finding(
-                "error",
-                "graph-reused",
-                f"{listed(carried)} carries an earlier step's graph into the next step",
-                "That graph was freed by its own backward pass, so the second step fails. "
-                "retain_graph=True hides the error, and makes every step slower than the last.",
-                at=failure.line,
-                fix=Fix(f"{carried[0]} = {carried[0]}.detach()  # after each step"),
-            )
-
-
-@rule(
     "some gradient is not zero",
     "zero-gradient",
     view="Gradients",
@@ -242,4 +173,50 @@ def vanished(facts: Facts) -> Iterator[Finding]:
         )
 
 
-RULES = (registration, new_layers, gradient_flow, reuse, vanished)
+@rule(
+    "each step has a graph of its own",
+    "graph-reused",
+    view="Gradients",
+    needs=lambda facts: any(trace.carried for trace in facts.traces),
+    crashes=True,
+)
+def reuse(facts: Facts) -> Iterator[Finding]:
+    for run, failure in list(failed_runs(facts))[:1]:
+        if (carried := run.trace.carried) and re.search("second time|inplace op", failure.text):
+            yield finding(
+                "error",
+                "graph-reused",
+                f"{listed(carried)} carries an earlier step's graph into the next step",
+                "That graph was freed by its own backward pass, so the second step fails. "
+                "retain_graph=True hides the error, and makes every step slower than the last.",
+                at=failure.line,
+                fix=Fix(f"{carried[0]} = {carried[0]}.detach()  # after each step"),
+            )
+
+
+@rule(
+    "what the backward pass needs is still there",
+    "changed-in-place",
+    view="Gradients",
+    needs=lambda facts: any(trace.overwrites for trace in facts.traces),
+    crashes=True,
+)
+def in_place(facts: Facts) -> Iterator[Finding]:
+    for run, failure in list(failed_runs(facts))[:1]:
+        said = failure.text.lower() if "inplace op" in failure.text else ""
+        fitting = [x for x in run.trace.overwrites if str(list(x.shapes[0])) in said]
+        if fitting and not run.trace.carried:
+            event = max(fitting, key=lambda x: f"of {x.detail}" in said)
+            inside = f" in {event.module}" if event.module else ""
+            yield finding(
+                "error",
+                "changed-in-place",
+                f"{event.operation.strip('_')}{inside} overwrites the result of {event.detail}, "
+                "which the backward pass needs",
+                raised(failure),
+                at=event.line,
+                fix=Fix("x = x + y  # not x += y; use inplace=False, or clone() before writing"),
+            )
+
+
+RULES = (gradient_flow, reuse, in_place, vanished)

@@ -7,9 +7,9 @@ from trainlab.facts.data import IGNORED, TableUse
 from trainlab.facts.trace import IndexKind
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
-from trainlab.rules.losses import classes_on_last_axis
 from trainlab.rules.phrases import can_edit_data, in_rows
 from trainlab.rules.rule import finding, rule
+from trainlab.rules.targets import classes_on_last_axis
 from trainlab.rules.vocabulary import head_disagrees, occurrences, too_large_tokens
 from trainlab.wording import counted, listed
 
@@ -45,17 +45,20 @@ def positions(facts: Facts) -> Iterator[Finding]:
             longest = max(longest, *use.offenders.uses)
             where = f"The limit is passed in {in_rows(use.offenders, data)}."
         code = f"{facts.names.tokenizer}(texts, truncation=True, max_length={use.capacity})"
-        if facts.tokenizer is None:
+        if use.field == "labels":
+            code = f"# Filter out those rows, or truncate the labels to max_length={use.capacity}."
+        elif facts.tokenizer is None:
             code = f"sequence[:{use.capacity}]  # truncate each row, or build {use.table} longer"
         yield finding(
             "error",
             "sequence-too-long",
             f"a sequence of {longest:,} is longer than the {use.capacity:,} positions of "
             + use.table,
+            f"It is in {_source(use)}." if use.field not in (None, "input_ids") else None,
             f"The table has {use.rows:,} rows, but the model numbers positions from {use.offset}."
             if use.offset
             else None,
-            where,
+            where if data.scanned else None,
             at=use.line,
             fix=Fix(code),
         )

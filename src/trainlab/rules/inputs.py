@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from trainlab.facts import Facts
 from trainlab.facts.trace import Array, DryRun, Failure
 from trainlab.finding import Finding, Fix
-from trainlab.rules.phrases import failed_runs, raised, ran
+from trainlab.rules.phrases import batch_of, failed_runs, raised, ran
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted
 
@@ -16,6 +16,7 @@ from trainlab.wording import counted
     "extra-batch-axis",
     "input-dtype",
     "input-shape",
+    "empty-row",
     view="Batch",
     needs=ran,
     crashes=True,
@@ -49,8 +50,44 @@ def inputs(facts: Facts) -> Iterator[Finding]:
                 at=failure.line,
                 fix=Fix(f"{name} = {name}.to(torch.{wants})"),
             )
+        elif empty := _empty_row(run):
+            yield empty
+        elif failure.error == "ValueError" and not failure.operation and _fits_tables(run):
+            yield from _refused(run, failure)
         elif run is facts.dry_runs[0] or len(run.rows) == len(facts.dry_runs[0].rows):
             yield from _misshapen(failure)
+
+
+def _fits_tables(run: DryRun) -> bool:
+    return not any(lookup.bad for lookup in run.trace.lookups)
+
+
+def _empty_row(run: DryRun) -> Finding | None:
+    for name, array in run.batch.items():
+        if array.shape[1:] == (0,):
+            return finding(
+                "error",
+                "empty-row",
+                f"{name} is empty in {batch_of(run)}, and a batch of nothing else fails",
+                "Blank lines of a text file become rows with no tokens.",
+                fix=Fix(f"dataset = dataset.filter(lambda row: len(row[{name!r}]) > 0)"),
+            )
+    return None
+
+
+def _refused(run: DryRun, failure: Failure) -> Iterator[Finding]:
+    """The model checks the size of a picture or a spectrogram itself, and says which it got."""
+    numbers = set(map(int, re.findall(r"\d+", failure.text)))
+    for array in run.batch.values():
+        if array.is_float and len(array.shape) > 2 and numbers & set(array.shape[1:]):
+            yield finding(
+                "error",
+                "input-shape",
+                f"{array.name} is {array.shape}, and the model was built for another size",
+                raised(failure),
+                fix=Fix("# Resize, pad or convert the inputs with the model's own processor."),
+            )
+            return
 
 
 def _misshapen(failure: Failure) -> Iterator[Finding]:

@@ -106,7 +106,7 @@ def shift(facts: Facts) -> Iterator[Finding]:
                 fix=Fix(
                     "# Leave decoder_input_ids out: the model shifts the labels to make them."
                     if field == "decoder_input_ids"
-                    else "cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())"
+                    else "input_ids, labels = ids[:, :-1], ids[:, 1:]  # this loss does not shift"
                 ),
             )
         elif 0 in shifts and _nothing_is_hidden(facts, run, ids):

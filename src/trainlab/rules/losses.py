@@ -1,4 +1,4 @@
-"""A loss function gets the kind of scores and targets that it is defined on."""
+"""A loss function gets the kind of scores that it is defined on."""
 
 import math
 from collections.abc import Iterator
@@ -8,138 +8,11 @@ import numpy as np
 from trainlab.facts import Facts
 from trainlab.facts.trace import LossCall
 from trainlab.finding import Finding, Fix
-from trainlab.fixes import data as data_fixes
-from trainlab.rules.phrases import can_edit_data, failed_runs, for_each_split, raised
 from trainlab.rules.rule import finding, rule
+from trainlab.rules.targets import loss_calls
 
-_OVER_CLASSES = ("cross_entropy", "nll_loss")
 _BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _RAW = ("linear", "addmm", "matmul", "__matmul__", "conv1d", "conv2d", "relu", "tanh")
-
-
-def _calls(facts: Facts) -> list[LossCall]:
-    """One for each line and function."""
-    calls = [call for run in reversed(facts.dry_runs) for call in run.trace.losses]
-    return list({(call.function, call.line): call for call in calls}.values())
-
-
-def classes_on_last_axis(facts: Facts) -> LossCall | None:
-    """A call with scores of (batch, length, classes), where torch reads axis 1 as the classes."""
-    return next(
-        (
-            call
-            for call in _calls(facts)
-            if call.function in _OVER_CLASSES and len(call.scores.shape) > 2
-            if call.target.shape == call.scores.shape[:-1] and not call.target.is_float
-            if call.scores.shape[1] != call.scores.shape[-1]
-        ),
-        None,
-    )
-
-
-@rule(
-    "targets have the type and shape that their loss takes",
-    "label-dtype",
-    "loss-shape-mismatch",
-    view="Batch",
-    needs=_calls,
-    crashes=True,
-)
-def targets(facts: Facts) -> Iterator[Finding]:
-    if call := classes_on_last_axis(facts):
-        yield finding(
-            "error",
-            "loss-shape-mismatch",
-            f"{call.function} takes axis 1 for the classes, and its scores are {call.scores.shape}",
-            f"The targets are {call.target.shape}, so the classes are on the last axis.",
-            at=call.line,
-            fix=Fix(f"{call.function}(logits.flatten(0, -2), labels.flatten())"),
-        )
-        return
-    for run, failure in list(failed_runs(facts))[:1]:
-        call = run.trace.losses[-1] if run.trace.losses else None
-        in_backward = failure.stage == "the backward pass" and "dtype" in failure.text
-        if (
-            call is None
-            or call.swapped
-            or failure.mixes_devices
-            or not (failure.operation == call.function or in_backward)
-        ):
-            return
-        stored = run.batch.get(call.target_field or "", call.target)
-        if wanted := _wanted_dtype(call, stored.shape):
-            column = next((x for x in (call.target_field, "label") if x in run.raw[0]), None)
-            yield _wrong_dtype(facts, call, wanted, column, raised(failure))
-        elif call.scores.shape != call.target.shape and "between 0 and 1" not in failure.text:
-            if _by_token(call, facts):
-                return  # the rule on alignment names the row
-            one_more = call.target.shape == (*call.scores.shape[:-1], 1)
-            squeezable = one_more or call.scores.shape == (*call.target.shape, 1)
-            if len(run.rows) == len(facts.dry_runs[0].rows):
-                yield finding(
-                    "error",
-                    "loss-shape-mismatch",
-                    f"{call.function} gets scores of {call.scores.shape} and targets of "
-                    f"{call.target.shape}, which do not fit",
-                    raised(failure),
-                    at=call.line,
-                    fix=Fix(f"{'target' if one_more else 'scores'}.squeeze(-1)")
-                    if squeezable
-                    else None,
-                )
-
-
-def _by_token(call: LossCall, facts: Facts) -> bool:
-    return any(
-        len(row[field].shape) == 1 and row[field].shape != row["input_ids"].shape
-        for row in facts.dry_runs[0].raw
-        if (field := str(call.target_field)) in row and "input_ids" in row
-    ) and call.scores.shape[0] > len(facts.dry_runs[0].rows)
-
-
-def _wanted_dtype(call: LossCall, stored_shape: tuple[int, ...]) -> str | None:
-    scores, target = call.scores, call.target
-    whole = target.values is not None and bool(np.all(target.values == np.floor(target.values)))
-    one_per_row = target.shape == scores.shape[:1] + scores.shape[2:]
-    if call.function in _OVER_CLASSES:
-        if one_per_row:
-            return "int64" if target.dtype != "int64" and whole else None
-        return "float32" if stored_shape == scores.shape and not target.is_float else None
-    if target.shape == scores.shape:
-        return scores.dtype if target.dtype != scores.dtype else None
-    # transformers takes float labels to mean several labels for each row.
-    picked_for_floats = call.line is None or "cross_entropy" not in call.line.text.lower()
-    classes = scores.shape[-1] if scores.shape else 0
-    return (
-        "int64"
-        if one_per_row and target.is_float and whole and classes > 1 and picked_for_floats
-        else None
-    )
-
-
-def _wrong_dtype(
-    facts: Facts, call: LossCall, wanted: str, column: str | None, error: str
-) -> Finding:
-    has, model = call.target.dtype, facts.model
-    chosen_by_dtype = model is not None and model.classes is not None
-    cause = error
-    if chosen_by_dtype and wanted == "int64" and call.function not in _OVER_CLASSES:
-        cause = f"Float labels make the model assume a multi-label task, and use {call.function}."
-    elif chosen_by_dtype and call.function in _OVER_CLASSES and wanted != "int64":
-        cause = "Integer labels make the model assume one class for each row."
-    fix = Fix(f"labels = labels.to(torch.{wanted})")
-    if column and can_edit_data(facts):
-        nested = len(facts.dry_runs[0].raw[0][column].shape) > 0
-        value = f"datasets.Value({wanted!r})"
-        code = for_each_split(
-            facts, f"cast_column({column!r}, {f'datasets.Sequence({value})' if nested else value})"
-        )
-        if chosen_by_dtype:
-            code += f"\n{facts.names.model}.config.problem_type = None  # the first batch set it"
-        fix = Fix(code, data_fixes.cast_labels(column, wanted))
-    kind = "integer class numbers" if wanted == "int64" else "floats"
-    message = f"the labels are {has}, and here they must be {kind} ({wanted})"
-    return finding("error", "label-dtype", message, cause, at=call.line, fix=fix)
 
 
 @rule(
@@ -148,13 +21,13 @@ def _wrong_dtype(
     view="Gradients",
     needs=lambda facts: (
         any(trace.broadcasts for trace in facts.traces)
-        or any(call.function in _BY_ELEMENT for call in _calls(facts))
+        or any(call.function in _BY_ELEMENT for call in loss_calls(facts))
     ),
 )
 def broadcasting(facts: Facts) -> Iterator[Finding]:
     pairs = [
         (call.function, call.scores.shape, call.target.shape, call.line)
-        for call in _calls(facts)
+        for call in loss_calls(facts)
         if call.function in _BY_ELEMENT
     ]
     by_hand = [event for trace in facts.traces for event in trace.broadcasts]
@@ -179,12 +52,12 @@ def broadcasting(facts: Facts) -> Iterator[Finding]:
     "each loss gets logits or log-probabilities, as it expects",
     "loss-input-mismatch",
     view="Gradients",
-    needs=_calls,
+    needs=loss_calls,
     crashes=True,
 )
 def scores(facts: Facts) -> Iterator[Finding]:
     out_of_range = any("between 0 and 1" in failure.text for failure in facts.failures)
-    for call in _calls(facts):
+    for call in loss_calls(facts):
         if mismatch := _mismatch(call, out_of_range):
             message, harm, code = mismatch
             made = f"They are made at {call.scores_line}" if call.scores_line else None
@@ -234,6 +107,18 @@ def _mismatch(call: LossCall, out_of_range: bool) -> tuple[str, str, str] | None
             "On a GPU this is a device-side assert.",
             "binary_cross_entropy_with_logits(logits, targets)  # with targets from 0 to 1",
         )
+    if (
+        call.reduced
+        and call.target_range
+        and (call.target_range[0] < -0.01 or call.target_range[1] > 1.01)
+    ):
+        return (
+            "needs targets between 0 and 1, and gets them from {:g} to {:g}".format(
+                *call.target_range
+            ),
+            "The loss can then fall below zero without limit.",
+            "targets = (targets > 0).float()  # or divide a mask by 255",
+        )
     raw = made_by in _RAW or (call.scores_are == "other" and "log" not in made_by)
     if name in ("kl_div", "nll_loss") and (squashed or raw or call.scores_are == "probabilities"):
         given = "probabilities" if squashed or call.scores_are == "probabilities" else "raw logits"
@@ -252,4 +137,4 @@ def _mismatch(call: LossCall, out_of_range: bool) -> tuple[str, str, str] | None
     return None
 
 
-RULES = (targets, broadcasting, scores)
+RULES = (broadcasting, scores)

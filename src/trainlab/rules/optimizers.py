@@ -54,6 +54,24 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
+    "the optimizer steps while the gradients are there",
+    "step-without-gradients",
+    view="Gradients",
+    needs=lambda facts: facts.loop == "step" and facts.optimizer and backward_trace(facts),
+)
+def order(facts: Facts) -> Iterator[Finding]:
+    trace, name = backward_trace(facts), facts.names.optimizer
+    if trace and trace.idle_steps and any(weight.gradient for weight in trace.weights):
+        yield finding(
+            "error",
+            "step-without-gradients",
+            f"{name}.step() finds no gradients, so the weights never change",
+            "zero_grad() comes between backward() and step(), or step() comes before backward().",
+            fix=Fix(f"{name}.zero_grad()\nloss.backward()\n{name}.step()"),
+        )
+
+
+@rule(
     "the learning rate can train",
     "learning-rate",
     view="Gradients",
@@ -117,7 +135,7 @@ def precision(facts: Facts) -> Iterator[Finding]:
     yield finding(
         "error" if scaled else "warning",
         "half-precision-weights",
-        f"{counted(model.trainable_in_float16, 'trainable parameter')} are stored in float16",
+        f"{counted(model.trainable_in_float16, 'trainable tensor')} are stored in float16",
         "Mixed precision keeps float32 weights, and refuses to unscale float16 gradients."
         if scaled
         else "Adam's eps and the squares of small gradients round to zero there, so the loss "
@@ -126,4 +144,4 @@ def precision(facts: Facts) -> Iterator[Finding]:
     )
 
 
-RULES = (optimizer_holds, precision, learning_rate, warmup)
+RULES = (optimizer_holds, order, precision, learning_rate, warmup)

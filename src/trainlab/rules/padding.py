@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainlab.facts import Facts
+from trainlab.facts.trace import DryRun
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
-from trainlab.rules.phrases import batch_of, can_edit_data, ran
+from trainlab.fixes import settings
+from trainlab.rules.phrases import batch_of, can_edit_data
 from trainlab.rules.rule import finding, rule
 from trainlab.rules.sequences import grid_of, has_sequences, sequences_in, token_field
 from trainlab.wording import counted, quoted
@@ -91,34 +93,27 @@ def padding_in_loss(facts: Facts) -> Iterator[Finding]:
     "padding is hidden from attention",
     "padding-attended",
     view="Batch",
-    needs=lambda facts: ran(facts) and facts.model and "attention_mask" in facts.model.arguments,
+    needs=lambda facts: facts.loop in ("trainer", "step") and any(x.masked for x in facts.traces),
 )
 def attention(facts: Facts) -> Iterator[Finding]:
-    model, tokenizer = facts.model, facts.tokenizer
-    if not (model and tokenizer and tokenizer.masks) or tokenizer.pad_id in (
-        None,
-        tokenizer.eos_id,
-    ):
-        return
-    for run in facts.dry_runs if facts.loop in ("trainer", "step") else ():
-        ids, mask = grid_of(run, token_field(run)), grid_of(run, "attention_mask")
-        given = {name for name, array in run.trace.inputs.items() if array.nbytes}
-        if ids is None or not given or not run.trace.sound or "position_ids" in given:
+    for run in facts.dry_runs:
+        field = token_field(run)
+        pads, passed = _padding(facts, run, field), run.trace.masked.get(field)
+        if pads is None or passed is None or not run.trace.sound:
             continue
-        pads = ids == tokenizer.pad_id
         # A causal model never looks right, so only padding on the left can reach it.
-        at_edge = pads[:, 0] if model.causal else pads[:, 0] | pads[:, -1]
-        passed = (
-            "attention_mask" in given or f"[{model.arguments.index('attention_mask')}]" in given
-        )
-        unmasked = mask is not None and mask.shape == ids.shape and mask[pads].all()
-        if at_edge.any() and pads.sum() > len(ids) / 2 and (not passed or unmasked):
+        at_edge = pads[:, 0] if facts.model and facts.model.causal else pads[:, 0] | pads[:, -1]
+        mask = grid_of(run, "attention_mask")
+        open_mask = mask is not None and mask.shape == pads.shape and mask[pads].all()
+        if at_edge.any() and pads.sum() > len(pads) / 2 and (open_mask or not passed):
+            dropped = "attention_mask" in facts.split(run.split).dropped
             yield finding(
                 "warning",
                 "padding-attended",
                 "the attention_mask is 1 on padding, so the model attends to it"
                 if passed
                 else "the model gets padded ids and no attention_mask, so it attends to padding",
+                "Trainer drops that column, since your forward does not take it." * dropped,
                 f"A batch of {batch_of(run)} holds {counted(int(pads.sum()), 'pad token')}. A "
                 "row's result changes with the length of the others in its batch.",
                 fix=Fix(f"attention_mask=input_ids != {facts.names.tokenizer}.pad_token_id"),
@@ -126,4 +121,42 @@ def attention(facts: Facts) -> Iterator[Finding]:
             return
 
 
-RULES = (stop_token, padding_in_loss, attention)
+def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
+    """By the pad token if it means nothing else, and otherwise by the batch's mask."""
+    ids, mask, tokenizer = grid_of(run, field), grid_of(run, "attention_mask"), facts.tokenizer
+    if ids is None or not ids.size or (tokenizer and not tokenizer.masks):
+        return None
+    if tokenizer and tokenizer.pad_id not in (None, tokenizer.eos_id):
+        return ids == tokenizer.pad_id
+    return mask == 0 if mask is not None and mask.shape == ids.shape else None
+
+
+@rule(
+    "a decoder that classifies knows the pad token",
+    "pad-token-mismatch",
+    view="Batch",
+    needs=lambda facts: (
+        facts.tokenizer and facts.model and facts.model.causal and facts.model.classes
+    ),
+)
+def pooling(facts: Facts) -> Iterator[Finding]:
+    model, tokenizer, names = facts.model, facts.tokenizer, facts.names
+    if not (model and tokenizer and "Sequence" in model.kind) or tokenizer.pads_left:
+        return
+    aligned = facts.training is not None and facts.training.aligns_tokens
+    if not aligned and len({model.pad_id, tokenizer.pad_id} - {None}) == 2:
+        yield finding(
+            "warning",
+            "pad-token-mismatch",
+            f"the tokenizer pads with id {tokenizer.pad_id}, and the model's config.pad_token_id "
+            f"is {model.pad_id}",
+            "The model classifies from the last token that is not its pad token, so in a padded "
+            "row it reads the padding.",
+            fix=Fix(
+                f"{names.model}.config.pad_token_id = {names.tokenizer}.pad_token_id",
+                settings.set_config(pad_token_id=tokenizer.pad_id),
+            ),
+        )
+
+
+RULES = (stop_token, padding_in_loss, attention, pooling)

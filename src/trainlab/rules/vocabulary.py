@@ -25,9 +25,11 @@ def too_large_tokens(facts: Facts) -> list[TableUse]:
     return tokens + [use for use in uses if use.kind == "label" and use.rows == size]
 
 
-def occurrences(facts: Facts, use: TableUse) -> str:
+def occurrences(facts: Facts, use: TableUse) -> str | None:
     """How often, and where, the bad ids of a use occur."""
     data, offenders = facts.split(use.split), use.offenders
+    if not data.scanned:
+        return None
     if offenders is None:
         maker = data.collator if data.collator and use.field else "the model"
         return f"No stored {use.split} row holds it: it first appears in {maker}."
@@ -40,7 +42,7 @@ def occurrences(facts: Facts, use: TableUse) -> str:
     "token-id-out-of-range",
     "tokenizer-mismatch",
     view="Embeddings",
-    needs=lambda facts: any(use.kind == "token" for use in facts.tables),
+    needs=lambda facts: too_large_tokens(facts) or any(x.kind == "token" for x in facts.tables),
     crashes=True,
 )
 def token_ids(facts: Facts) -> Iterator[Finding]:
@@ -53,6 +55,11 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
     ids = f"token id {named[0]} has" if len(large) == 1 else f"token ids {listed(named, 3)} have"
     symptom = f"{ids} no row in {use.table} ({use.rows:,} rows)"
     where = occurrences(facts, use)
+    if model and large == [model.start_id] and not use.offenders:
+        cause = "It is config.decoder_start_token_id, which the model puts before every target."
+        code = f"{names.model}.config.decoder_start_token_id = ...  # the tokenizer's start token"
+        yield finding("error", "token-id-out-of-range", symptom, cause, fix=Fix(code))
+        return
     own_table = model is None or not model.resizable
     too_wordy = tokenizer is not None and tokenizer.base_size > use.rows and not own_table
     if tokenizer is not None and (too_wordy or large[-1] >= tokenizer.size):
@@ -80,7 +87,7 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
 
 
 def _foreign_ids(
-    facts: Facts, use: TableUse, tokenizer: Tokenizer, symptom: str, where: str
+    facts: Facts, use: TableUse, tokenizer: Tokenizer, symptom: str, where: str | None
 ) -> Finding:
     names, checkpoint = facts.names, facts.model.checkpoint if facts.model else ""
     if tokenizer.base_size <= use.rows:

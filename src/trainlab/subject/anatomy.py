@@ -47,6 +47,13 @@ def _layer(model: Any, getter: str) -> Any:
     return layer if isinstance(getattr(layer, "weight", None), torch.Tensor) else None
 
 
+def predicts_next_token(model: Any) -> bool:
+    """Whether it is a transformers decoder, whose loss shifts the labels by one."""
+    base = base_of(model)
+    generates = hasattr(type(base), "can_generate") and base.can_generate()
+    return bool(generates and not base.config.is_encoder_decoder)
+
+
 def row_count(layer: Any) -> int:
     """Read from the layer, since a quantised or sharded weight has another shape."""
     weight = layer.weight

@@ -59,8 +59,11 @@ def stored_blocks(dataset: Any) -> "StoredBlocks | None":
         return ArrowBlocks(dataset)
     indices = None
     while type(dataset) is torch.utils.data.Subset:
-        picked = np.asarray(dataset.indices, np.int64) % len(dataset.dataset)
-        indices, dataset = picked if indices is None else picked[indices], dataset.dataset
+        whole: Any = dataset.dataset
+        if type(whole) not in (torch.utils.data.Subset, torch.utils.data.TensorDataset):
+            return None
+        picked = np.asarray(dataset.indices, np.int64) % len(whole)
+        indices, dataset = picked if indices is None else picked[indices], whole
     plain = type(dataset) is torch.utils.data.TensorDataset and all(
         map(is_readable, dataset.tensors)
     )

@@ -65,9 +65,7 @@ def finding_for(
         place = None if seen is None else batches.find_id(stored, seen, label, suspects)
         what = f"{'Label' if label else 'Id'} {stored}"
     finding = _judged(subject, lookup, place.field if place else lookup.field, split)
-    # The rules also say how often the data holds it, which takes the scan that only `check` makes.
-    causes = [line for line in finding.evidence.splitlines() if not line.startswith("No stored")]
-    evidence = [_whereabouts(what, place, moment, split), *causes]
+    evidence = [_whereabouts(what, place, moment, split), *finding.evidence.splitlines()]
     return dataclasses.replace(finding, evidence="\n".join(evidence))
 
 
@@ -94,8 +92,7 @@ def _judged(subject: Subject, lookup: Lookup, field: str | None, split: str) -> 
         model=None if subject.model is None else setup.describe_model(subject.model, None),
         tokenizer=None if tokenizer is None else setup.describe_tokenizer(tokenizer),
         data=(Data(split, training, subject.names.data if training else subject.names.eval_data),),
-        # A label past the vocabulary is judged as a token, by a rule that wants tokens in use.
-        tables=(use, dataclasses.replace(use, kind="token", bad=())),
+        tables=(use,),
     )
     errors = (each for each in rules.judge(facts).findings if each.severity == "error")
     plain = f"{use.bad[0]} is outside the {use.rows:,} rows of {use.table}"

@@ -11,15 +11,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from trainlab.facts.trace import Array, Failure, LossCall, Operand, Stage, Trace, Weight
+from trainlab.facts.trace import Failure, LossCall, Operand, Stage, Trace, Weight
 from trainlab.probes import failures
-from trainlab.probes.tracing import cuts, events, gradients, lookups, losses
+from trainlab.probes.tracing import calls, cuts, events, gradients, lookups, losses
 from trainlab.probes.tracing.provenance import Provenance
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
-from trainlab.subject.fields import describe, describe_fields, fields_of, tensors_in
+from trainlab.subject.fields import describe, fields_of, tensors_in
 from trainlab.subject.snapshot import Snapshot
 
 _MOST_LOSSES = 64
@@ -45,6 +46,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.stage: Stage = "the forward pass"
         self.went_backward = False
+        self.awaits_backward = False  # a weight has entered a graph since the last backward pass
         self.carried: dict[str, None] = {}
         self._keeps_graph = False  # an older one is in use, which the user's next step may need
         self._subject, self._snapshot = subject, snapshot
@@ -53,8 +55,8 @@ class Tracer(TorchFunctionMode):
         self._events = events.Events(self._provenance, hunt)
         self._losses: list[LossCall] = []
         self._loss: torch.Tensor | None = None
-        self._inputs: dict[str, Array] = {}
-        self._model_calls = 0
+        self._calls = calls.Calls(subject.model, self._provenance)
+        self._stepped_on_gradients: set[bool] = set()
         self._weights: tuple[Weight, ...] = ()
         self._used: set[int] = set()
         self._devices: set[str] = set()
@@ -74,10 +76,8 @@ class Tracer(TorchFunctionMode):
     def traced(self, work: Callable[[], object]) -> Trace:
         """Run the user's code, and report what it did, whether or not it raised."""
         failure, stopped = None, False
-        if (model := self._subject.model) is not None:  # the rehearsal takes the hook away
-            model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
         try:
-            with self:
+            with register_optimizer_step_pre_hook(self._note_step), self:
                 work()
         except _OwnFault as fault:
             raise fault.args[0] from None
@@ -91,8 +91,9 @@ class Tracer(TorchFunctionMode):
             self._raised = None
         loss = self._loss
         return Trace(
-            inputs=self._inputs,
-            model_calls=self._model_calls,
+            inputs=self._calls.inputs,
+            model_calls=self._calls.count,
+            masked=self._calls.masked,
             lookups=self._lookups.found(failed=stopped or failure is not None),
             losses=tuple(self._losses),
             loss=None if loss is None or loss.is_meta else float(loss.float().mean()),
@@ -102,7 +103,9 @@ class Tracer(TorchFunctionMode):
             squeezes=tuple(self._events.squeezes),
             broadcasts=tuple(self._events.broadcasts),
             time_first=tuple(self._events.time_first),
-            new_layers=self._events.new_layers,
+            overwrites=tuple(self._events.overwrites),
+            idle_steps=self._stepped_on_gradients == {False},
+            new_layers=self._events.new_layers(failed=failure is not None),
             carried=tuple(self.carried),
             non_finite=self._events.non_finite,
             half_precision=self._events.half_precision,
@@ -167,6 +170,8 @@ class Tracer(TorchFunctionMode):
             if origin.resident and origin.learned:
                 self._used.add(id(tensor))
                 self._devices.add(str(tensor.device))
+                if tensor.requires_grad and any(output.grad_fn for output in outputs):
+                    self.awaits_backward = True
             elif origin.resident and origin.root != "parameter" and tensor.grad_fn is not None:
                 self.carried[origin.name] = None
                 self._keeps_graph = True
@@ -175,7 +180,7 @@ class Tracer(TorchFunctionMode):
         before, self.stage = self.stage, "the backward pass"
         if not self.went_backward:
             self.note_loss(next(tensors_in(args)))
-        self.went_backward = True
+        self.went_backward, self.awaits_backward = True, False
         try:
             result = func(*args, **kwargs | ({"retain_graph": True} if self._keeps_graph else {}))
         finally:
@@ -186,11 +191,10 @@ class Tracer(TorchFunctionMode):
         self.stage = before
         return result
 
-    def _note_inputs(self, _: object, args: Any, kwargs: dict[str, Any]) -> None:
-        self._model_calls += 1
-        if not self._inputs:
-            given = {f"[{index}]": part for index, part in enumerate(args)} | kwargs
-            self._inputs = describe_fields(given, values=False)
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer is self._subject.optimizer and (model := self._subject.model) is not None:
+            gradients_ = (x.grad for x in model.parameters() if x.grad is not None)
+            self._stepped_on_gradients.add(any(x.is_sparse or x.any() for x in gradients_))
 
     def _failure(self, error: Exception) -> Failure:
         failure = failures.failure_from(error, self.stage)
@@ -209,6 +213,7 @@ class Tracer(TorchFunctionMode):
                     origin.made_at.line if origin.made_at else None,
                     self._provenance.holder_of(origin),
                     origin.learned,
+                    origin.layer,
                 )
             )
         marked = failures.with_strays(operands, raised.operation, failure.text)

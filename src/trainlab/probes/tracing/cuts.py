@@ -1,6 +1,7 @@
 """See where values that needed a gradient leave the graph, and which weights lie before that."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainlab.facts.trace import Event
 from trainlab.probes.tracing.provenance import REARRANGE, Provenance
+from trainlab.source import outward
 from trainlab.subject.graphs import leaves_of
 
 LEAVE_TORCH = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
@@ -72,7 +74,9 @@ class Cuts:
             if cut.event.operation == "no_grad" and cut.event.by_user == by_user:
                 return cut
         made = dataclasses.replace(self._gradients_off or event(), operation="no_grad")
-        self._cuts.append(_Cut(dataclasses.replace(made, by_user=by_user), set()))
+        stack = (frame.f_globals.get("__name__") for frame in outward(sys._getframe()))
+        detail = "checkpointed" if "torch.utils.checkpoint" in stack else ""
+        self._cuts.append(_Cut(dataclasses.replace(made, by_user=by_user, detail=detail), set()))
         return self._cuts[-1]
 
     def _may_cut(self, name: str, inputs: Sequence[torch.Tensor]) -> bool:

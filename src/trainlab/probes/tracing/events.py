@@ -33,6 +33,7 @@ class Events:
         self.squeezes: list[Event] = []
         self.broadcasts: list[Event] = []
         self.time_first: list[Event] = []
+        self.overwrites: list[Event] = []
         self.half_precision = False
         self._provenance = provenance
         self._hunt = hunt
@@ -45,12 +46,10 @@ class Events:
         # Masks hold infinities on purpose, so the first NaN tells more than the first of those.
         return self._first_nan or self._last_infinity
 
-    @property
-    def new_layers(self) -> tuple[Event, ...]:
-        """Made during the step, and given a gradient."""
-        return tuple(
-            dict.fromkeys(event for weight, event in self._born if weight.grad is not None)
-        )
+    def new_layers(self, failed: bool) -> tuple[Event, ...]:
+        """Made during the step, and given a gradient unless the step `failed` first."""
+        learning = (event for weight, event in self._born if failed or weight.grad is not None)
+        return tuple(dict.fromkeys(learning))
 
     def event(self, name: str, caller: FrameType, detail: str = "", *shapes: torch.Size) -> Event:
         site = users_site()
@@ -85,6 +84,9 @@ class Events:
                 self.time_first.append(event("", first.shape))
         elif name in _INITIALISERS and self._is_new_weight(first) and (layer := _being_built()):
             self._born.append((first, event(layer)))
+        in_place = result is first and (name.endswith("_") or kwargs.get("inplace"))
+        if in_place and first.grad_fn and len(self.overwrites) < _MOST and users_site():
+            self.overwrites.append(event(self._provenance.of(first).operation, first.shape))
         if self._hunt and self._first_nan is None and "empty" not in name:
             self._look_at(inputs, outputs, event)
 

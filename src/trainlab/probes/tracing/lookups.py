@@ -87,7 +87,7 @@ class Lookups:
             outside &= index != use.ignored
         field, offset = origin.carries, origin.offset
         if kind == "position" and not field:
-            field, offset = self._numbered(index, low, fits)
+            field, offset = self._numbered(_sequences(index), low, fits)
         elif field and kind != "label":
             field = self._provenance.twins.get(field, field)
         bad = () if fits else tuple(index[outside].unique()[:_MOST_BAD].tolist())
@@ -106,7 +106,7 @@ class Lookups:
         """The field whose places these are, and the number that its first place gets."""
         length = places.shape[-1]
         start = int(places[..., 0].max()) if length > 1 else low
-        if field := self._field_as_long_as(max(places.shape[-2:], default=1), length):
+        if field := self._field_as_long_as(length):
             return field, start
         text = next((x.field for x in self._seen if x.kind == "token" and x.field), None)
         if text and not fits and (added := length - self.shapes[text][-1]) > 0:
@@ -132,7 +132,7 @@ class Lookups:
 
     def _counts_up(self, use: _Use, table: Origin | None) -> bool:
         """Whether the indices number the places of a sequence."""
-        index = use.ids.squeeze(-1) if use.ids.ndim > 1 else use.ids
+        index = _sequences(use.ids)
         if index.ndim not in (1, 2) or index.shape[-1] < 2 or use.rows == self._token_rows:
             return False
         rows = index.reshape(-1, index.shape[-1])
@@ -141,14 +141,8 @@ class Lookups:
             return bool((steps == 1).any())
         return bool((steps == 1).all()) and self._field_as_long_as(len(steps) + 1) is not None
 
-    def _field_as_long_as(self, *lengths: int) -> str | None:
-        fitting = (
-            name
-            for length in reversed(lengths)
-            for name, shape in self.shapes.items()
-            if len(shape) > 1 and length in shape[1:]
-        )
-        return next(fitting, None)
+    def _field_as_long_as(self, length: int) -> str | None:
+        return next((name for name, shape in self.shapes.items() if length in shape[1:]), None)
 
     def _table_name(self, tensor: torch.Tensor | None, table: Origin | None, rows: int) -> str:
         if table is None:
@@ -216,6 +210,12 @@ def _uses(name: str, args: Any, kwargs: dict[str, Any]) -> Iterator[_Use]:
         known = isinstance(axis, int) and -first.ndim <= axis < first.ndim
         if known and isinstance(index, torch.Tensor):
             yield _Use(index, first, first.shape[axis], wraps=along or "fill" in name)
+
+
+def _sequences(index: torch.Tensor) -> torch.Tensor:
+    """Without a last axis along which `gather` has the index repeated."""
+    repeated = index.ndim == 3 and bool((index[..., :1] == index).all())
+    return index[..., 0] if repeated or index.shape[1:] == (1,) else index
 
 
 def _by_axis(tensor: torch.Tensor, index: Any) -> Iterator[tuple[int, Any]]:

@@ -40,6 +40,7 @@ def loss_call(name: str, args: Any, kwargs: dict[str, Any], provenance: Provenan
         scores_are=_nature(scores),
         target_are=_nature(target),
         line=site.line if site else None,
+        target_range=_range(target) if name == "binary_cross_entropy_with_logits" else None,
         swapped=bool(came.carries) and not came.learned and wanted.learned,
         over_batch=came.operation.endswith("softmax") and _sums_over_batch(scores),
         scores_line=came.operation_at.line if came.operation_at else None,
@@ -49,6 +50,12 @@ def loss_call(name: str, args: Any, kwargs: dict[str, Any], provenance: Provenan
 def outside_unit_range(tensors: Any) -> bool:
     """What `binary_cross_entropy` asserts on the device, where a failure ends the CUDA context."""
     return any(is_readable(x) and not ((x >= 0) & (x <= 1)).all() for x in tensors)
+
+
+def _range(tensor: torch.Tensor) -> tuple[float, float] | None:
+    if not (is_readable(tensor) and tensor.numel()):
+        return None
+    return float(tensor.detach().min()), float(tensor.detach().max())
 
 
 def _sums_over_batch(scores: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ REARRANGE = frozenset(
     view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze transpose permute t
     T mT movedim expand expand_as repeat repeat_interleave tile roll flip narrow select split
     chunk unbind pad __getitem__ gather index_select masked_select masked_fill masked_fill_
-    as_tensor tensor pin_memory requires_grad_ __deepcopy__""".split()  # noqa: SIM905
+    clamp clamp_ as_tensor tensor pin_memory requires_grad_ __deepcopy__""".split()  # noqa: SIM905
 )
 # The result holds values of any argument.
 _COMBINE = frozenset({"cat", "concat", "stack", "where", "copy_", "__setitem__", "pad_sequence"})
@@ -27,6 +27,7 @@ _SHIFT = {"add": 1, "add_": 1, "__add__": 1, "__radd__": 1, "__iadd__": 1}
 _SHIFT |= {"sub": -1, "sub_": -1, "__sub__": -1, "__isub__": -1}
 _SCALE = frozenset({"mul", "div", "true_divide", "__mul__", "__rmul__", "__truediv__"})
 _KEEP_LAYOUT = frozenset({"to", "cuda", "cpu", "long", "int", "type", "contiguous", "clone"})
+_CAN_LEAVE_GPU = frozenset({"cpu", "type", "to"})
 _WIDEST_TABLE = 512
 _WORTH_A_LINE = frozenset({"softmax", "log_softmax", "sigmoid", "argmax"})
 
@@ -86,6 +87,8 @@ class Provenance:
             origin = Origin("made", name, users_site(), operation=name)
         else:
             origin = self._derived(name, args, inputs)
+            if name in _CAN_LEAVE_GPU and outputs and outputs[0].is_cpu and inputs[0].is_cuda:
+                origin = origin._replace(root="brought back", name=name, made_at=users_site())
         for place, output in enumerate(outputs):
             if origin.columns:
                 columns = _columns_left(origin.columns, name, args, output, place)

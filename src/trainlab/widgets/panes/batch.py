@@ -53,6 +53,6 @@ class BatchPane(Pane):
 
     def _reach(self) -> None:
         data = self.facts.split(self._split.value)
-        known = self.diagnosis._survey(data.name).split.batch_count  # None for a stream
+        known = self.diagnosis.batch_count(data.name)
         count = max(1, data.scanned // self._batch_size() if known is None else known)
         self._pager.reach(count, f"(0 to {count - 1:,})")

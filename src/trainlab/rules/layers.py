@@ -1,0 +1,106 @@
+"""The model knows all its layers, and those that are new can learn."""
+
+import re
+from collections.abc import Iterator
+
+from trainlab.facts import Facts
+from trainlab.finding import Finding, Fix
+from trainlab.fixes import placement
+from trainlab.rules.gradients import backward_trace
+from trainlab.rules.phrases import means_to_train, ran
+from trainlab.rules.rule import finding, rule
+
+
+@rule(
+    "the model knows all its layers",
+    "unregistered-layers",
+    view="Gradients",
+    needs=ran,
+    crashes=True,
+)
+def registration(facts: Facts) -> Iterator[Finding]:
+    trace = backward_trace(facts)
+    hidden = [x.name for x in trace.weights if not x.registered and x.gradient] if trace else []
+    strays = [
+        (failure, operand)
+        for failure in facts.failures
+        for operand in failure.operands
+        if operand.stray and operand.root == "unregistered" and operand.learned
+    ]
+    paths = hidden + [operand.origin for _, operand in strays]
+    for holder in dict.fromkeys(path.partition("[")[0] for path in paths):
+        path = next(path for path in paths if path.startswith(holder))
+        kind = "Dict" if re.match(r"\[['\"]", path[len(holder) :]) else "List"
+        wrapper = ("Parameter" if path.endswith("]") else "Module") + kind
+        attribute = holder.rpartition(".")[2]
+        code, what = f"nn.{wrapper}(self.{attribute})  # in __init__", f"a plain {kind.lower()}"
+        if path == holder:
+            code = "nn.Parameter(tensor.to(device))  # a Parameter's .to() is a plain tensor again"
+            what = "a plain tensor"
+        harm = "The optimizer does not train it, and checkpoints do not hold it."
+        if strays:
+            stray = strays[0][1]
+            harm = f"model.to() passed it by, so {stray.origin} is still on {stray.array.device}."
+        yield finding(
+            "error",
+            "unregistered-layers",
+            f"{holder} is {what}, so it is missing from the model's parameters",
+            harm,
+            at=strays[0][0].line if strays else None,
+            fix=Fix(
+                f"self.{attribute} = {code}",
+                placement.register_layers(holder) if path.count("[") == 1 else None,
+            ),
+        )
+
+
+@rule(
+    "layers outlive the step",
+    "layer-made-in-forward",
+    view="Gradients",
+    needs=lambda facts: facts.training_runs and means_to_train(facts),
+    crashes=True,
+)
+def new_layers(facts: Facts) -> Iterator[Finding]:
+    trace = facts.training_runs[0].trace
+    for event in trace.new_layers[:1] if not trace.failure or trace.failure.mixes_devices else ():
+        yield finding(
+            "error",
+            "layer-made-in-forward",
+            f"a {event.detail} is built during the forward pass, so it is never trained",
+            "It starts from random weights, and the optimizer was made before it existed.",
+            at=event.line,
+            fix=Fix(f"self.layer = nn.{event.detail}(...)  # in __init__; call it in forward"),
+        )
+
+
+@rule(
+    "a new head is trainable",
+    "head-frozen",
+    view="Gradients",
+    needs=lambda facts: facts.model and facts.model.new_head and backward_trace(facts),
+)
+def frozen_head(facts: Facts) -> Iterator[Finding]:
+    trace, model = backward_trace(facts), facts.model
+    saving = facts.run and facts.run.saving
+    if not (trace and model and model.trainable) or (saving and saving.new_head):
+        return
+    for head in [lookup.table for lookup in trace.lookups if lookup.kind == "label"][:1]:
+        # An adapter that wraps the head trains it through weights of its own.
+        prefix = f"{head.removesuffix('.base_layer')}."
+        weights = [weight for weight in trace.weights if weight.name.startswith(prefix)]
+        if weights and not any(weight.trainable for weight in weights):
+            yield finding(
+                "warning",
+                "head-frozen",
+                f"the classifier head {head} is newly initialised, and frozen",
+                "The rest of the model has to fit itself to a head that stays random.",
+                fix=Fix(
+                    f"LoraConfig(..., modules_to_save=[{head.rpartition('.')[2]!r}])"
+                    if model.adapter
+                    else f"{facts.names.model}.{head}.requires_grad_(True)"
+                ),
+            )
+
+
+RULES = (registration, new_layers, frozen_head)
