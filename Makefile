@@ -13,7 +13,7 @@ $(INSTALLED): pyproject.toml constraints/tested.txt
 	touch $@
 
 lab: setup
-	$(BIN)/jupyter lab --notebook-dir=notebooks notebooks/00-tour.ipynb
+	$(BIN)/jupyter lab --allow-root --notebook-dir=notebooks notebooks/00-tour.ipynb
 
 # Two workers of one thread each. A notebook's cells must stay on one worker.
 test: setup

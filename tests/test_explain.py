@@ -158,7 +158,7 @@ def test_an_error_that_only_a_worker_has():
     finding = first(crash(LOOP.format(source="loader"), **objects)[0])
     assert finding.message == "collating raises IndexError: list index out of range"
     assert "in a DataLoader worker" in finding.evidence
-    assert "default_collate" in finding.location
+    assert "get_worker_info" in finding.location
 
 
 def test_a_batch_that_no_scan_would_find():

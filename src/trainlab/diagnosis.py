@@ -68,10 +68,7 @@ class Diagnosis:
         return rules.VIEWS.get(finding.code)
 
     def histogram(self, use: TableUse) -> Histogram:
-        source = self._survey(use.split).source_of(use.field)
-        if source is None:
-            raise CannotCheck("These ids are made inside the model, so the data has none to count.")
-        return source[0].histogram(use)
+        return self._survey(use.split).histogram(use)
 
     def row_tokens(self, use: TableUse, row: int) -> tuple[Token, ...]:
         """One row's ids in the column that feeds a table, each marked if it does not fit."""

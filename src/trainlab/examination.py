@@ -106,6 +106,8 @@ class Examination:
             training=training,
             learning_rates=attempt("learning rate", setup.learning_rates, subject) or (),
             optimizer=setup.optimizer_kind(subject),
+            optimizer_made=subject.optimizer is not None,
+            outgrown=attempt("optimizer", setup.outgrown_state, subject) or {},
             stale_parameters=len(attempt("optimizer", setup.stale_parameters, subject) or ()),
             data=tuple(filter(None, (attempt("data", x.data) for x in self.surveys.values()))),
             dry_runs=runs,

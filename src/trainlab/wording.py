@@ -21,6 +21,11 @@ def listed(items: Iterable[object], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def layer(path: str) -> str:
+    """`encoder.norm`; but `layer 2` for a member of a Sequential, which would read as a number."""
+    return f"layer {path}" if path.isdigit() else path
+
+
 def size(nbytes: float) -> str:
     """`512 B`, `1.5 MB`, `50.3 GB`, in decimal units."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

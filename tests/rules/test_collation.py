@@ -29,7 +29,11 @@ def test_a_language_model_with_a_collator_that_only_pads(faulty):
     return kit.trainer(kit.gpt2(), kit.text_data()) if faulty else kit.language_trainer()
 
 
-@twins("labels-missing", "'label'", crashes=True)
+# Since transformers 5, `forward` takes any keyword and ignores those that it does not know.
+LENIENT = int(transformers.__version__.partition(".")[0]) >= 5
+
+
+@twins("labels-missing" if LENIENT else "column-not-accepted", "rename_column", crashes=True)
 def test_a_loop_passes_label_for_labels(faulty):
     data = kit.labelled(shortest=6, longest=6).with_format("torch")
     return with_own_loss(kit.bert(), data.rename_column("labels", "label") if faulty else data)

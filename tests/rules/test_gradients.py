@@ -86,19 +86,19 @@ def test_a_loss_on_the_predicted_class(faulty):
     return kit.loop(model, step=step)
 
 
-@twins("graph-cut", "no gradient reaches 0", ".numpy()")
+@twins("graph-cut", "no gradient reaches layer 0", ".numpy()")
 def test_a_trip_through_numpy(faulty):
     return between_layers(lambda x: torch.from_numpy(x.detach().numpy()) if faulty else x)
 
 
-@twins("graph-cut", "no gradient reaches 0", ".detach()")
+@twins("graph-cut", "no gradient reaches layer 0", ".detach()")
 def test_a_detached_encoder_that_is_meant_to_train(faulty):
     model = kit.network()
     model[0].requires_grad_(faulty)
     return between_layers(lambda x: x.detach(), model)
 
 
-@twins("graph-cut", "no gradient reaches 0", "under no_grad")
+@twins("graph-cut", "no gradient reaches layer 0", "under no_grad")
 def test_an_encoder_left_under_no_grad(faulty):
     model = kit.network()
     model[0].requires_grad_(faulty)
@@ -153,7 +153,7 @@ def test_a_loss_that_is_not_reduced(faulty):
     return kit.loop(model, step=lambda batch: loss(model(batch[0]), batch[1]))
 
 
-@twins("optimizer-misses-parameters", "does not hold 2", "no longer has", repairs=True)
+@twins("optimizer-misses-parameters", "does not hold layer 2", "no longer has", repairs=True)
 def test_a_head_replaced_after_the_optimizer_was_made(faulty):
     objects = kit.loop(model := kit.network())
     model[2] = nn.Linear(8, 3)

@@ -38,7 +38,7 @@ def test_a_token_in_one_eval_row(faulty):
     return kit.trainer(model, kit.labelled(), eval_dataset=held_out, processing_class=words)
 
 
-@twins("token-id-out-of-range", "'<new>'", "embed_tokens", crashes=True, repairs=True)
+@twins("token-id-out-of-range", "'<new>'", "in row 11", crashes=True, repairs=True)
 def test_a_token_that_only_the_targets_hold(faulty):
     words, model = kit.tokenizer(), kit.t5()
     words.add_tokens(["<new>"])
@@ -140,3 +140,31 @@ def test_a_start_token_from_another_vocabulary(faulty):
     model, collator = kit.t5(), transformers.DataCollatorForSeq2Seq(kit.tokenizer())
     model.config.decoder_start_token_id = 99 if faulty else kit.PAD
     return kit.trainer(model, kit.text_data(labels=lambda _, ids: ids), data_collator=collator)
+
+
+def test_a_table_grown_after_training_began():
+    trainer = kit.language_trainer()
+    trainer.train()
+    assert kit.codes(trainlab.check(trainer)) == []
+    trainer.model.resize_token_embeddings(kit.SIZE + 1)
+    (finding,) = kit.alarms(trainlab.check(trainer))
+    assert finding.code == "optimizer-state-outgrown"
+    finding.fix.apply()
+    assert kit.codes(trainlab.check(trainer)) == []
+    trainer.train()
+
+
+def test_the_code_to_paste_also_serves_a_trainer_that_has_trained():
+    trainer = kit.language_trainer()
+    trainer.train()
+    trainer.processing_class.add_special_tokens({"pad_token": "[FILL]"})
+    exec(trainlab.check(trainer).findings[0].fix.code)
+    assert kit.codes(trainlab.check(trainer)) == []
+    trainer.train()
+
+
+def test_an_id_that_only_the_collator_adds_is_in_the_histogram():
+    diagnosis = trainlab.lab(with_added_pad(kit.gpt2(), resize=False))._screen.session.diagnosis
+    use = next(use for use in diagnosis.facts.tables if use.bad)
+    assert use.offenders is None
+    assert diagnosis.histogram(use).near_edge[kit.SIZE] > 0

@@ -10,7 +10,7 @@ from sweep import zoo
 import trainlab
 
 ARCHITECTURES = {
-    "CausalLM": """gpt2 llama mistral qwen2 qwen3 gemma2 phi opt gptj gpt_neox bloom mamba
+    "CausalLM": """gpt2 llama mistral qwen2 qwen3 gemma2 phi opt gptj gpt_neox bloom stablelm
         mixtral qwen2_moe olmoe""",
     "MaskedLM": "bert roberta distilbert electra modernbert",
     "SequenceClassification": "bert xlm-roberta albert deberta-v2 mpnet bart llama",

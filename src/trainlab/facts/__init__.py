@@ -1,5 +1,6 @@
 """Plain, frozen measurements: what probes return, and all that rules and views may know."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,8 @@ class Facts:
     training: Training | None = None
     learning_rates: tuple[float, ...] = ()  # before any schedule
     optimizer: str | None = None  # its class's name, or the one that Trainer will make
+    optimizer_made: bool = False
+    outgrown: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # rows: state's, own
     stale_parameters: int = 0  # that the optimizer holds and no model does
     data: tuple[Data, ...] = ()
     dry_runs: tuple[DryRun, ...] = ()

@@ -34,22 +34,29 @@ def _grow(subject: Subject, rows: int) -> None:
         anatomy.output_head(model).weight = anatomy.token_table(model).weight
     after = dict(model.named_parameters(remove_duplicate=False))
     for weight in after.values():
-        if weight.grad is not None and weight.grad.shape != weight.shape:
-            weight.grad = None
+        _drop_outgrown_gradient(weight)
     if subject.optimizer is not None:
         renewed = {id(old): after[name] for name, old in before.items() if name in after}
         optimizer.follow(subject.optimizer, renewed)
-        _grow_state(subject.optimizer)
+        fit_optimizer_state(subject)
 
 
-def _grow_state(live: torch.optim.Optimizer) -> None:
+def fit_optimizer_state(subject: Subject) -> None:
     """Old rows keep their moments, and new rows start from none."""
+    live = subject.optimizer
+    assert live is not None
     for weight, state in list(live.state.items()):
         arrays = {key: x for key, x in state.items() if torch.is_tensor(x) and x.ndim}
+        _drop_outgrown_gradient(weight)
         if all(x.ndim == weight.ndim and x.shape[1:] == weight.shape[1:] for x in arrays.values()):
             state.update({key: _with_rows(x, len(weight)) for key, x in arrays.items()})
         elif all(x.shape[:1] != weight.shape[:1] for x in arrays.values()):  # factored or packed
             del live.state[weight]
+
+
+def _drop_outgrown_gradient(weight: torch.Tensor) -> None:
+    if weight.grad is not None and weight.grad.shape != weight.shape:
+        weight.grad = None
 
 
 def _with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:

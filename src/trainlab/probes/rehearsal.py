@@ -1,10 +1,7 @@
 """A context in which the user's code can run and leave no trace."""
 
 import contextlib
-import io
-import logging
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +16,7 @@ from trainlab.simulated_gpu import on_this_thread
 from trainlab.subject import Subject, anatomy, trainer
 from trainlab.subject.fields import tensors_in
 from trainlab.subject.graphs import leaves_of
+from trainlab.subject.silence import silence
 from trainlab.subject.snapshot import Snapshot, random_state_kept, storage_key
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -50,7 +48,7 @@ def rehearsal(subject: Subject) -> Iterator[Snapshot]:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.enter_context(on_this_thread())
         stack.enter_context(random_state_kept())
-        stack.enter_context(_quiet())
+        stack.enter_context(silence())
         snapshot = subject.snapshot()
         guard = _WriteGuard(snapshot)
         stack.callback(_insist, snapshot.restore)
@@ -77,17 +75,6 @@ def _insist(restore: Callable[[], None]) -> None:
     except KeyboardInterrupt:
         restore()
         raise
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    disabled = logging.root.manager.disable
-    logging.disable(max(disabled, logging.WARNING))
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)
 
 
 @contextlib.contextmanager

@@ -68,9 +68,9 @@ class Scan:
                 tally.add(block, np.flatnonzero(lengths > limit), lengths[lengths > limit])
         return tally.offenders(self._rows_at)
 
-    def histogram(self, use: TableUse) -> Histogram:
+    def histogram(self, use: TableUse, more: Iterable[Block] = ()) -> Histogram:
         with self._blocks(use.column) as blocks:
-            return histogram(blocks, use)
+            return histogram(itertools.chain(blocks, more), use)
 
     def _summarise(self) -> dict[str, Column]:
         summaries: dict[str, Summary] = defaultdict(Summary)

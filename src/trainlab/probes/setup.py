@@ -132,6 +132,19 @@ def stale_parameters(subject: Subject) -> list[torch.Tensor]:
     return [weight for group in groups for weight in group["params"] if id(weight) not in live]
 
 
+def outgrown_state(subject: Subject) -> dict[str, tuple[int, int]]:
+    """The weights that were resized in place, with the rows of their moments and their own."""
+    if subject.optimizer is None or subject.model is None:
+        return {}
+    return {
+        name: (len(moment), len(weight))
+        for name, weight in subject.model.named_parameters()
+        for moment in subject.optimizer.state.get(weight, {}).values()
+        if isinstance(moment, torch.Tensor) and moment.ndim == weight.ndim == 2
+        if moment.shape[1] == weight.shape[1] and len(moment) not in (1, len(weight))
+    }
+
+
 def _path_to(model: nn.Module, layer: nn.Module) -> str:
     return next((name for name, module in model.named_modules() if module is layer), "the model")
 

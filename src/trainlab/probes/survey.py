@@ -6,17 +6,19 @@ The scan only nominates rows. A fault is reported when a real batch of them show
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 
-from trainlab.facts.data import IGNORED, Column, Data, TableUse
+from trainlab.facts.data import IGNORED, Column, Data, Histogram, TableUse
 from trainlab.facts.setup import Model
 from trainlab.facts.trace import DryRun, Lookup
 from trainlab.probes import assumed, columns, text
 from trainlab.probes.dry_run import dry_run, with_working_layout
 from trainlab.probes.scan import Scan
 from trainlab.probes.setup import name_of
+from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
-from trainlab.subject.blocks import Pick, is_plain_arrow
+from trainlab.subject.blocks import Block, Pick, is_plain_arrow
 from trainlab.subject.splits import Batch, Split, cpu_only_for
 
 _MOST_WORST_BATCHES = 4
@@ -85,6 +87,17 @@ class Survey:
                 if name in scan.columns:
                     return scan, scan.columns[name]
         return None
+
+    def histogram(self, use: TableUse) -> Histogram:
+        """Bad ids that no stored row holds are counted in the batches that ran."""
+        if (source := self.source_of(use.field)) is None:
+            raise CannotCheck("These ids are made inside the model, so the data has none to count.")
+        added = []
+        for run in self.runs if use.kind != "position" and not use.offenders else ():
+            if (array := run.batch.get(str(use.field))) and array.values is not None:
+                bad = array.values[np.isin(array.values + use.offset, use.bad)]
+                added.append(Block(array.name, bad, np.array([0, len(bad)]), [0]))
+        return source[0].histogram(use, added)
 
     def data(self) -> Data:
         split, loader, model = self.split, self.split.loader, self._subject.model

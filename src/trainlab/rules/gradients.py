@@ -10,7 +10,7 @@ from trainlab.finding import Finding, Fix
 from trainlab.fixes import settings
 from trainlab.rules.phrases import failed_runs, means_to_train, raised
 from trainlab.rules.rule import finding, rule
-from trainlab.wording import listed, quoted
+from trainlab.wording import layer, listed, quoted
 
 # No one converts between two layers in order to stop the gradient, as they do with `detach`.
 _CONVERSIONS = ("numpy", "__array__", "tolist", "tensor")
@@ -24,9 +24,7 @@ def backward_trace(facts: Facts) -> Trace | None:
 
 
 def modules_of(weights: Sequence[Weight]) -> str:
-    return listed(
-        dict.fromkeys(weight.name.rpartition(".")[0] or weight.name for weight in weights)
-    )
+    return listed(dict.fromkeys(layer(x.name.rpartition(".")[0] or x.name) for x in weights))
 
 
 @rule(

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from trainlab.facts import Facts
 from trainlab.finding import Finding, Fix
-from trainlab.fixes import optimizer, placement
+from trainlab.fixes import optimizer, placement, tables
 from trainlab.rules.gradients import backward_trace, modules_of
+from trainlab.rules.phrases import new_optimizer
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, snippet
 
@@ -28,7 +29,6 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
     if not missing or (trace and trace.new_layers):
         return
     stale, sure = facts.stale_parameters, bool(facts.stale_parameters) or missing == learning
-    names = facts.names
     cause = "If that is meant, freeze them with requires_grad_(False), which also saves memory."
     if stale:
         cause = (
@@ -44,13 +44,29 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
         f"{sum(weight.count for weight in missing):,} weights get gradients and never change",
         cause,
         fix=Fix(
-            f"{names.optimizer} = type({names.optimizer})({names.model}.parameters(), "
-            f"lr={facts.learning_rates[0]!r})  # create the optimizer last"
-            if facts.learning_rates
-            else "# Create the optimizer after the last change to the model.",
+            f"# Create the optimizer after the last change to the model.\n{new_optimizer(facts)}",
             optimizer.take_up([weight.name for weight in missing]) if sure else None,
         ),
     )
+
+
+@rule(
+    "the optimizer's state has the size of its parameters",
+    "optimizer-state-outgrown",
+    view="Gradients",
+    needs=lambda facts: facts.optimizer_made and facts.model,
+    crashes=True,
+)
+def state_size(facts: Facts) -> Iterator[Finding]:
+    for name, (had, has) in list(facts.outgrown.items())[:1]:
+        yield finding(
+            "error",
+            "optimizer-state-outgrown",
+            f"{name} has {has:,} rows, and the optimizer's state for it has {had:,}",
+            "It was resized after training began. The next step fails, and a fused optimizer may "
+            "take the kernel down with it.",
+            fix=Fix(new_optimizer(facts), tables.fit_optimizer_state),
+        )
 
 
 @rule(
@@ -144,4 +160,4 @@ def precision(facts: Facts) -> Iterator[Finding]:
     )
 
 
-RULES = (optimizer_holds, order, precision, learning_rate, warmup)
+RULES = (state_size, optimizer_holds, order, precision, learning_rate, warmup)

@@ -47,6 +47,15 @@ def raised(failure: Failure) -> str:
     return f"It raises {failure.error}: {failure.text}"
 
 
+def new_optimizer(facts: Facts) -> str:
+    """Code that leaves the next run with an optimizer for the model as it is then."""
+    names = facts.names
+    if facts.training:
+        return f"{names.trainer}.optimizer = {names.trainer}.lr_scheduler = None  # made anew"
+    rate = f", lr={facts.learning_rates[0]!r}" if facts.learning_rates else ""
+    return f"{names.optimizer} = type({names.optimizer})({names.model}.parameters(){rate})"
+
+
 def can_edit_data(facts: Facts) -> bool:
     """Whether a fix can give the Trainer changed copies of its datasets."""
     held = f"{facts.names.trainer}."

@@ -13,6 +13,7 @@ import torch
 
 from trainlab.facts.setup import Names
 from trainlab.simulated_gpu import on_this_thread
+from trainlab.subject.silence import silence
 from trainlab.subject.snapshot import Snapshot, random_state_kept
 
 
@@ -43,7 +44,7 @@ class Subject:
         Taking back restores attributes, container entries, and each tensor's `data`, `grad` and
         `requires_grad`. So a repair rebinds (`weight.data = new`) and never writes in place.
         """
-        with on_this_thread(), random_state_kept():
+        with on_this_thread(), random_state_kept(), silence():
             before = self.snapshot()
             try:
                 repair(self)

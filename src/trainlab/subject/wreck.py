@@ -72,7 +72,8 @@ class Wreck:
             yield self._of_loop(replay)
         if (loader := self._loader()) is not None:
             yield self._of_loop(Replay(loader, "loader", None))
-        yield self._gathered({"model": self._model(None)})
+        model = self._model(None)  # which may be one that a library had only half loaded
+        yield self._gathered({"model": model if model in self._variables(nn.Module) else None})
 
     def _of_trainer(self) -> Iterator[Given]:
         objects = {"trainer": self.trainer, "tokenizer": None}

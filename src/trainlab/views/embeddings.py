@@ -76,7 +76,7 @@ def _fit(uses: Sequence[TableUse]) -> _Fit:
 def _fault(overrun: Sequence[TableUse]) -> str:
     if overrun[0].kind == "position":
         rows = sum(use.offenders.row_count for use in overrun if use.offenders)
-        return f"{counted(rows, 'row')} too long" if rows else "too long"
+        return f"too long in {counted(rows, 'row')}" if rows else "too long"
     ids = {id_ for use in overrun for id_ in (use.offenders.uses if use.offenders else use.bad)}
     return f"{counted(len(ids), 'id')} {'too large' if min(ids, default=0) >= 0 else 'with no row'}"
 

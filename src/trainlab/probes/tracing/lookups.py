@@ -154,7 +154,7 @@ class Lookups:
             return self._provenance.name_of(module)
         if module is not None and table.root == "buffer":
             # BERT and RoBERTa reach the end of a helper buffer before that of the table it serves.
-            sized = [x for x in module.children() if getattr(x, "num_embeddings", None) == rows]
+            sized = [x for x in module.modules() if getattr(x, "num_embeddings", None) == rows]
             if len(sized) == 1:
                 return self._provenance.name_of(sized[0])
         return table.name.removesuffix(".weight") or self._provenance.module_name() or "a table"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainlab import wording
 from trainlab.facts.trace import Root
 from trainlab.source import Site, is_library, outward
 from trainlab.subject import Subject, anatomy
@@ -134,7 +135,7 @@ class Provenance:
         return min(owners, key=len, default=None) if origin.root == "outside" else None
 
     def name_of(self, module: object) -> str:
-        return self._modules.get(id(module), type(module).__name__)
+        return wording.layer(self._modules.get(id(module), type(module).__name__))
 
     def module_name(self) -> str | None:
         module = running_module()
