@@ -65,6 +65,14 @@ def test_a_bare_loop(source):
     assert variables["log"] == log
 
 
+def test_a_loop_is_for_training_or_not_whatever_the_models_mode():
+    objects = classifier(classes=4)
+    objects["net"].eval()
+    assert "train rows" in first(crash(LOOP.format(source="loader"), **objects)[0]).evidence
+    source = "with torch.no_grad():\n    for x, y in loader:\n        criterion(net(x), y)"
+    assert "eval rows" in first(crash(source, **classifier(classes=4))[0]).evidence
+
+
 def test_the_fix_reaches_the_loop():
     with trainlab.simulate_gpu():
         source = LOOP.format(source="loader")

@@ -18,7 +18,7 @@ def last_error() -> BaseException | None:
 def concerns_training(error: BaseException) -> bool:
     """Quick. It is false for trainlab's own errors, other than those that stand for torch's."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if "torch" not in sys.modules or not frames:
+    if "torch" not in sys.modules or not frames or isinstance(error, NameError | ImportError):
         return False
     from trainlab.probes.crash import mismatched_in
     from trainlab.subject.wreck import Wreck, module_of

@@ -67,7 +67,7 @@ def lab(*objects: object, view: str | None = None, **keywords: Unpack[Keywords])
 
     if objects or set(keywords) - {"ignore", "scan_seconds"}:
         return Lab(functools.partial(Diagnosis, *read_arguments(objects, keywords)), view)
-    options, variables = _options(keywords), dict(reversed(list(given.variables())))
+    options, variables = read_options(keywords), dict(reversed(list(given.variables())))
 
     def open_lab(**chosen: object) -> Lab:
         return Lab(
@@ -91,12 +91,12 @@ def explain(error: BaseException | None = None) -> Report:
 
 
 def read_arguments(objects: Iterable[object], keywords: Keywords) -> tuple[given.Given, Options]:
-    options = _options(keywords)
+    options = read_options(keywords)
     live = {kind: thing for kind, thing in keywords.items() if kind in given.EXPECTED}
     return given.gather(objects, live), options
 
 
-def _options(keywords: Keywords) -> Options:
+def read_options(keywords: Keywords) -> Options:
     if unknown := set(keywords) - set(Keywords.__annotations__):
         known = ", ".join(Keywords.__annotations__)
         raise TypeError(f"trainlab takes no keyword {min(unknown)!r}. It takes {known}.")

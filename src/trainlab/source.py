@@ -94,7 +94,7 @@ def label_of(filename: str) -> str:
         return " ".join(label)
     if cell := re.fullmatch(r"<ipython-input-(\d+)-\w+>", filename):  # IPython 7
         return f"Cell In[{cell[1]}]"
-    return Path(filename).name
+    return "the timed cell" if filename.startswith("<timed") else Path(filename).name
 
 
 def last_return(function: Any) -> Line | None:

@@ -6,6 +6,8 @@ from rules.twins import twins
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import trainlab
+
 
 def with_own_loss(model, data, **loading):
     return kit.loop(model, data, lambda batch: model(**batch).loss, **loading)
@@ -17,7 +19,7 @@ def test_labels_under_another_name(faulty):
     return kit.trainer(kit.bert(), data.rename_column("labels", "topic") if faulty else data)
 
 
-@twins("labels-missing", "'mood'", "class_encode_column", crashes=True)
+@twins("labels-missing", "'mood'", "datasets.ClassLabel", crashes=True)
 def test_classes_by_name_under_another_name(faulty):
     data = kit.text_data(text=kit.texts(), mood=lambda row, _: ["low", "high"][row % 2])
     numbered = data.rename_column("mood", "labels").class_encode_column("labels")
@@ -109,7 +111,7 @@ def test_a_decoder_that_classifies_without_knowing_the_pad(faulty):
     return with_own_loss(model, kit.labelled(), collate_fn=collator)
 
 
-@twins("text-in-batch", "'labels' holds text", "class_encode_column", crashes=True)
+@twins("text-in-batch", "'labels' holds text", "datasets.ClassLabel", crashes=True)
 def test_classes_by_name(faulty):
     data = kit.labelled(labels=lambda row, _: ["no", "yes"][row % 2])
     return kit.trainer(kit.bert(), data if faulty else data.class_encode_column("labels"))
@@ -221,3 +223,18 @@ def test_pictures_of_another_size_than_the_models(faulty):
     config = transformers.ViTConfig(image_size=4, patch_size=2, num_channels=1, **kit.LAYERS)
     rows = [{"pixel_values": torch.randn(1, *[4 + 4 * faulty] * 2), "labels": 1}] * 8
     return kit.trainer(transformers.ViTForImageClassification(config), rows, processing_class=None)
+
+
+@twins("class-numbers-differ", "'high' is class 0 in train and 1 in eval")
+def test_splits_numbered_one_by_one(faulty):
+    train = kit.labelled(labels=["high", "low"] * 9).class_encode_column("labels")
+    held_out = kit.labelled(labels=["high", "calm" if faulty else "low"] * 9)
+    return kit.trainer(kit.bert(), train, eval_dataset=held_out.class_encode_column("labels"))
+
+
+def test_the_code_to_paste_numbers_every_split_alike():
+    train, held_out = (kit.labelled(labels=x * 6) for x in (["a", "b", "c"], ["a", "c", "c"]))
+    trainer = kit.trainer(kit.bert(num_labels=3), train, eval_dataset=held_out)
+    exec(trainlab.check(trainer).findings[0].fix.code, {"trainer": trainer})
+    assert trainer.eval_dataset[1]["labels"] == trainer.train_dataset[2]["labels"] == 2
+    kit.train(trainer)

@@ -244,16 +244,24 @@ def test_an_adapter_with_no_task(faulty):
     return kit.loop(model, kit.labelled(), lambda batch: model(**batch).loss, collate_fn=collator)
 
 
-@pytest.mark.parametrize("faulty", [True, False])
-def test_gradients_cleared_before_the_step(faulty):
+@pytest.mark.parametrize(
+    ("order", "found"),
+    [
+        ("zero_grad backward step", []),
+        ("backward step zero_grad", []),
+        ("backward zero_grad step", ["step-without-gradients"]),
+        ("zero_grad step backward", ["step-without-gradients"]),
+        ("backward step", ["gradients-never-cleared"]),
+    ],
+)
+def test_the_order_of_a_whole_step(order, found):
     objects = kit.loop(kit.network())
     loss_of, optimizer = objects["step"], objects["optimizer"]
 
     def step(batch):
-        (loss := loss_of(batch)).backward()
-        for call in (optimizer.step, optimizer.zero_grad)[:: -1 if faulty else 1]:
-            call()
+        loss = loss_of(batch)
+        for call in order.split():
+            getattr(loss if call == "backward" else optimizer, call)()
         return loss
 
-    report = trainlab.check(**objects | {"step": step})
-    assert kit.codes(report) == ["step-without-gradients"] * faulty
+    assert kit.codes(trainlab.check(**objects | {"step": step})) == found

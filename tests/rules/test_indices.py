@@ -137,7 +137,12 @@ def test_more_classes_than_outputs(faulty):
     return kit.trainer(kit.bert(num_labels=3 - faulty), data)
 
 
-@twins("label-out-of-range", "classes count from 0", crashes=True)
+@twins("label-out-of-range", "row['labels'] - 1", crashes=True, repairs=True)
+def test_stars_from_one_to_five(faulty):
+    return kit.trainer(kit.bert(num_labels=5), kit.labelled(labels=lambda row, _: row % 5 + faulty))
+
+
+@twins("label-out-of-range", "classes count from 0", "classes = classes - 1", crashes=True)
 def test_labels_that_count_from_one(faulty):
     return kit.loop(kit.network(), TensorDataset(torch.randn(9, 5), torch.arange(9) % 3 + faulty))
 

@@ -29,7 +29,7 @@ def test_class_numbers_of_32_bits(faulty):
     return scored_by(lambda x, y: functional.cross_entropy(x, y.int() if faulty else y))
 
 
-@twins("loss-shape-mismatch", "(4, 1)", "squeeze(-1)", crashes=True)
+@twins("loss-shape-mismatch", "(4, 1)", "y = y.squeeze(-1)", crashes=True)
 def test_a_column_of_class_numbers(faulty):
     return scored_by(lambda x, y: functional.cross_entropy(x, y[:, None] if faulty else y))
 

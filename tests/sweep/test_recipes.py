@@ -46,8 +46,12 @@ def token_classification():
         pieces = words(row["text"].split(), is_split_into_words=True)
         return {**pieces, "labels": [-100 if x is None else x % 2 for x in pieces.word_ids()]}
 
+    def metrics(result):
+        hits = result.predictions.argmax(-1) == result.label_ids
+        return {"accuracy": hits[result.label_ids != -100].mean()}
+
     collator = transformers.DataCollatorForTokenClassification(words)
-    return trainer(model, encoded(align), words, collator, compute_metrics=kit.accuracy)
+    return trainer(model, encoded(align), words, collator, compute_metrics=metrics)
 
 
 def question_answering():

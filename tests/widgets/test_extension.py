@@ -4,7 +4,9 @@ import gc
 import sys
 import weakref
 
+import kit
 import pytest
+import torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from traitlets.config import Config
@@ -64,3 +66,12 @@ def test_the_model_is_let_go_with_the_explanation(shell, tmp_path, code, cell):
     displayed(shell, code, cell)
     gc.collect()
     assert model() is None
+
+
+def test_a_bare_loop_in_a_timed_cell(shell):
+    shell.user_ns |= kit.loop(kit.network(), kit.points(classes=4))
+    shell.user_ns["criterion"] = torch.nn.CrossEntropyLoss()
+    cell = "%%time\nfor x, y in data:\n    criterion(model(x), y).backward()"
+    shown = displayed(shell, cell)
+    assert "error[label-out-of-range]" in shown
+    assert "line 2: criterion(model(x), y).backward()" in shown

@@ -53,6 +53,7 @@ class Data:
     collator: str | None = None
     movable: bool = False  # a DataLoader whose `collate_fn` may touch the GPU
     cpu_only_for: str | None = None  # a loader's setting that cannot take batches on a GPU
+    class_names: tuple[str, ...] = ()  # of its column of labels
     draws_tokens: bool = False  # the collator puts in random ids from the whole tokenizer
     columns: Mapping[str, Column] = dataclasses.field(default_factory=dict)
     dropped: Mapping[str, Array] = dataclasses.field(
@@ -81,6 +82,7 @@ class TableUse:
     offenders: Offenders | None = None  # None if the scan did not meet the bad ids
     line: Line | None = None
     part: int | None = None  # if the table reads only `field[:, part]`
+    variable: str | None = None  # the user's name for the ids, if they are bad
 
     @property
     def capacity(self) -> int:

@@ -85,6 +85,7 @@ class Training:
     label_names: tuple[str, ...] = ()
     collator: str = ""
     computes_metrics: bool = False
+    metrics_argument: str = "result"  # the name that `compute_metrics` gives it
     silences_metrics: bool = False  # it has `compute_metrics`, and `prediction_loss_only`
     aligns_tokens: bool = False  # `train()` copies the tokenizer's special ids into the config
     custom_loss: bool = False  # the user wrote `compute_loss`

@@ -60,6 +60,7 @@ class Lookup:
     ignored: int | None = None  # a loss's `ignore_index`
     line: Line | None = None
     part: int | None = None  # if the indices are only `field[:, part]`
+    variable: str | None = None  # the user's name for indices that are bad
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class Trace:
     time_first: tuple[Event, ...] = ()  # layers that take their input's first axis for time
     overwrites: tuple[Event, ...] = ()  # in place; `detail` is the operation that made the tensor
     idle_steps: bool = False  # the optimizer stepped, and never with a gradient
+    piles_up: bool = False  # one step's gradients were still there at the next optimizer step
     new_layers: tuple[Event, ...] = ()  # built during the step; `detail` is the class
     carried: tuple[str, ...] = ()  # tensors that keep a graph from one step to the next
     non_finite: Event | None = None  # where a NaN or an infinite loss began

@@ -18,6 +18,12 @@ def drop_unlabelled(column: str) -> Repair:
     return _edit(column, lambda dataset: dataset.filter(lambda x: x >= 0, input_columns=column))
 
 
+def count_from_zero(column: str) -> Repair:
+    return _edit(
+        column, lambda dataset: dataset.map(lambda x: {column: x - 1}, input_columns=column)
+    )
+
+
 def ignore_label(column: str, label: int) -> Repair:
     def masked(labels: Any) -> dict[str, list[int]]:
         return {column: [IGNORED if each == label else int(each) for each in labels]}

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 
@@ -51,6 +52,12 @@ def picks(run: DryRun) -> Iterator[Pick]:
                 yield Pick(column, lookup.part)
             elif stored[0].is_float:
                 yield Pick(column, None)
+
+
+def class_names(dataset: Any) -> tuple[str, ...]:
+    features = dataset.features if isinstance(dataset, datasets.Dataset) else {}
+    labels = features.get("labels", features.get("label"))
+    return tuple(labels.names) if isinstance(labels, datasets.ClassLabel) else ()
 
 
 def dropped(subject: Subject, split: Split, run: DryRun | None) -> dict[str, Array]:

@@ -72,7 +72,8 @@ def _attempt(
 
         def work() -> None:
             _step(subject, batch, training, tracer)
-            if tracer.went_backward and (carried := _graphs_kept(subject, snapshot)):
+            carried = _graphs_kept(subject, snapshot) if tracer.went_backward else []
+            if (not subject.replayed and tracer.stepping.mark_leftover()) or carried:
                 tracer.carried, tracer.went_backward = dict.fromkeys(carried), False
                 _step(subject, split.collate(split.rows.fetch(rows)), training, tracer)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 
 import torch
@@ -59,12 +59,12 @@ def frames_of(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def variable_for(tensor: torch.Tensor, error: BaseException) -> str | None:
-    """The user's name for a tensor, preferring a name on the line that failed."""
+def variable_for(tensor: torch.Tensor, places: Iterable[tuple[FrameType, Site]]) -> str | None:
+    """The user's name for a tensor in these frames, preferring a name on the line being run."""
     key = storage_key(tensor)
     matches = [
         (not _mentions(site.line.text, name), depth, other is not tensor, name)
-        for depth, (frame, site) in enumerate(users_frames(error))
+        for depth, (frame, site) in enumerate(places)
         for name, other in _tensors_at(frame)
         if storage_key(other) == key
     ]

@@ -1,5 +1,6 @@
 """Describe the model, tokenizer, Trainer and optimizer without running them."""
 
+import inspect
 import json
 import re
 from pathlib import Path
@@ -91,6 +92,7 @@ def describe_training(live: Any) -> Training:
         label_names=tuple(live.label_names),
         collator=name_of(live.data_collator),
         computes_metrics=computes_metrics,
+        metrics_argument=_first_argument(live.compute_metrics),
         silences_metrics=live.compute_metrics is not None and not computes_metrics,
         aligns_tokens=live.processing_class is not None,
         custom_loss=trainer.overrides(live, "compute_loss"),
@@ -143,6 +145,11 @@ def outgrown_state(subject: Subject) -> dict[str, tuple[int, int]]:
         if isinstance(moment, torch.Tensor) and moment.ndim == weight.ndim == 2
         if moment.shape[1] == weight.shape[1] and len(moment) not in (1, len(weight))
     }
+
+
+def _first_argument(function: Any) -> str:
+    plain = inspect.isfunction(function)
+    return next(iter(inspect.signature(function).parameters if plain else ()), "result")
 
 
 def _path_to(model: nn.Module, layer: nn.Module) -> str:

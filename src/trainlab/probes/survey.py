@@ -117,6 +117,7 @@ class Survey:
             movable=lasting and not (loader.num_workers or loader.pin_memory or recurrent),
             columns={k: v for scan in reversed(self.scans) for k, v in scan.columns.items()},
             cpu_only_for=cpu_only_for(self._subject, split),
+            class_names=columns.class_names(split.original),
             draws_tokens=getattr(split.collator, "mlm", False) is True
             and getattr(split.collator, "random_replace_prob", 0) > 0,
             dropped=columns.dropped(self._subject, split, next(iter(self.runs), None)),
@@ -209,6 +210,7 @@ class Survey:
             offenders=offenders,
             line=worst.line,
             part=worst.part,
+            variable=worst.variable,
         )
 
     def _texts(self, lookup: Lookup, ids: list[int]) -> dict[int, str]:

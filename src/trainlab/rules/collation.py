@@ -9,7 +9,7 @@ from trainlab.facts.trace import DryRun, Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import settings
 from trainlab.rules.columns import LABEL_COLUMNS
-from trainlab.rules.phrases import batch_of, failed_runs, for_each_split, raised
+from trainlab.rules.phrases import batch_of, failed_runs, for_each_split, numbering_classes, raised
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, quoted
 
@@ -68,9 +68,7 @@ def collating(facts: Facts) -> Iterator[Finding]:
             r"'str'|\bstr\b|" + "|".join(f"`{re.escape(x)}`" for x in texts), failure.text
         ):
             labelled = [name for name in texts if name in LABEL_COLUMNS]
-            call = (
-                f"class_encode_column({labelled[0]!r})" if labelled else f"remove_columns({texts})"
-            )
+            code = for_each_split(facts, f"remove_columns({texts})")
             yield finding(
                 "error",
                 "text-in-batch",
@@ -78,7 +76,7 @@ def collating(facts: Facts) -> Iterator[Finding]:
                 "make tensors of numbers only",
                 raised(failure),
                 at=failure.line,
-                fix=Fix(for_each_split(facts, call)),
+                fix=Fix(numbering_classes(facts, labelled[0]) if labelled else code),
             )
         elif ragged and re.search(_UNEVEN, failure.text):
             blamed = {name for name in kept if f"`{name}`" in failure.text}

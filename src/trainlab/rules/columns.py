@@ -11,7 +11,7 @@ from trainlab.facts.trace import Array, DryRun, Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
 from trainlab.fixes import settings
-from trainlab.rules.phrases import can_edit_data, failed_runs, for_each_split
+from trainlab.rules.phrases import can_edit_data, failed_runs, for_each_split, numbering_classes
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import listed, quoted
 
@@ -110,13 +110,11 @@ def _missing_labels(facts: Facts, data: Data, run: DryRun) -> Finding:
         evidence += f" Trainer dropped {listed(data.dropped, 6)}, which forward does not take."
     if likely and not model.generates:
         sure = len(likely) == 1 and can_edit_data(facts) and model.classes is not None
-        call = f"rename_column({likely[0]!r}, 'labels')"
+        code = for_each_split(facts, f"rename_column({likely[0]!r}, 'labels')")
         if others[likely[0]].dtype == "str":
-            sure, call = False, f"{call}.class_encode_column('labels')"
+            sure, code = False, numbering_classes(facts, likely[0], "labels")
         fix = Fix(
-            for_each_split(facts, call)
-            if data.arrow
-            else f"# Rename the key {likely[0]!r} to 'labels' in each row.",
+            code if data.arrow else f"# Rename the key {likely[0]!r} to 'labels' in each row.",
             data_fixes.rename(likely[0], "labels") if sure else None,
         )
         message = f"the model gets no labels: they seem to be in the column {quoted(likely[0])}"
@@ -182,4 +180,25 @@ def _step_lacks_labels(facts: Facts, run: DryRun) -> bool:
     return bool(facts.learning_rates) and not facts.crash
 
 
-RULES = (columns, arguments)
+@rule(
+    "every split numbers its classes alike",
+    "class-numbers-differ",
+    view="Batch",
+    needs=lambda facts: sum(bool(data.class_names) for data in facts.data) > 1,
+)
+def class_numbers(facts: Facts) -> Iterator[Finding]:
+    first, *others = (data for data in facts.data if data.class_names)
+    for other in others:
+        for number, name in enumerate(other.class_names):
+            if name in first.class_names and (usual := first.class_names.index(name)) != number:
+                yield finding(
+                    "error",
+                    "class-numbers-differ",
+                    f"{quoted(name)} is class {usual} in {first.name} and {number} in {other.name}",
+                    "Each split was numbered by itself, so right predictions are scored as wrong.",
+                    fix=Fix("# Number the classes once, before splitting, or with one ClassLabel."),
+                )
+                return
+
+
+RULES = (columns, arguments, class_numbers)

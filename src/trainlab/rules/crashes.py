@@ -102,7 +102,8 @@ def unexplained(facts: Facts) -> Iterator[Finding]:
         same = [each for each in failures if each[0].error == crash.failure.error]
         step = "" if crash.step is None else f" at step {crash.step:,}"
         worker = ", in a DataLoader worker" if crash.in_worker else ""
-        failures = same or [(crash.failure, f"It happened{step}{worker}. No dry run repeats it.")]
+        when = f"It happened{step}{worker}. " if step or worker else ""
+        failures = same or [(crash.failure, f"{when}No dry run repeats it.")]
     for failure, where in failures[:1]:
         guessed = facts.loop == "guess" and failure.stage == "the forward pass" and not crash
         yield finding(

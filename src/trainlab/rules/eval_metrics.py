@@ -120,7 +120,8 @@ def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Findi
                 settings.set_arguments(predict_with_generate=True) if training.seq2seq else None,
             ),
         )
-    first = "result.predictions[0]" if len(given) > 1 else "result.predictions"
+    result = training.metrics_argument if training else "result"
+    first = f"{result}.predictions[0]" if len(given) > 1 else f"{result}.predictions"
     return finding(
         "error",
         "metrics-input-mismatch",

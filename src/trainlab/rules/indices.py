@@ -7,7 +7,7 @@ from trainlab.facts.data import IGNORED, TableUse
 from trainlab.facts.trace import IndexKind
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
-from trainlab.rules.phrases import can_edit_data, in_rows
+from trainlab.rules.phrases import can_edit_data, for_each_split, in_rows
 from trainlab.rules.rule import finding, rule
 from trainlab.rules.targets import classes_on_last_axis
 from trainlab.rules.vocabulary import head_disagrees, occurrences, too_large_tokens
@@ -76,7 +76,7 @@ def negatives(facts: Facts) -> Iterator[Finding]:
         if (id_ := use.bad[0]) >= 0:
             continue
         field = _source(use)
-        name = field if field.isidentifier() else "ids"
+        name = use.variable or (field if field.isidentifier() else "ids")
         pad = f"{facts.names.tokenizer}.pad_token_id" if facts.tokenizer else "0"
         cause = "A table has no negative rows. Give padding and unknown values a row of their own."
         if id_ == IGNORED:
@@ -118,7 +118,8 @@ def other_ids(facts: Facts) -> Iterator[Finding]:
             cause = f"The model adds {use.offset} to each id, and the table has no room for that."
         elif use.low == 1 and use.high == use.rows:
             cause = "The ids seem to count from 1, and a table's rows count from 0."
-            code = f"ids = ids - 1  # or nn.Embedding({use.rows + 1}, ...)"
+            name = use.variable or "ids"
+            code = f"{name} = {name} - 1  # or nn.Embedding({use.rows + 1}, ...)"
         yield finding(
             "error",
             "index-out-of-range",
@@ -146,7 +147,7 @@ def class_labels(facts: Facts) -> Iterator[Finding]:
         bad = sorted({*use.bad, *(use.offenders.uses if use.offenders else ())})
         if told.intersection(bad):
             continue
-        cause, fix = _negative_label(facts, use) if bad[0] < 0 else _large_label(use)
+        cause, fix = _negative_label(facts, use) if bad[0] < 0 else _large_label(facts, use)
         labels = f"label {bad[0]} is" if len(bad) == 1 else f"labels {listed(bad)} are"
         yield finding(
             "error",
@@ -170,7 +171,8 @@ def _negative_label(facts: Facts, use: TableUse) -> tuple[str, Fix]:
     cause = f"The loss skips only {use.ignored}."
     column = data.columns.get(use.column or "")
     if column is None or column.longest.value > 1 or use.offenders is None or not data.arrow:
-        return cause, Fix(f"labels[labels == {label}] = {use.ignored}  # or remove those rows")
+        name = use.variable or "labels"
+        return cause, Fix(f"{name}[{name} == {label}] = {use.ignored}  # or remove those rows")
     if label == -1 and use.offenders.row_count <= _FEW * data.scanned:
         code = f"{data.variable} = {data.variable}.filter(lambda row: row[{column.name!r}] >= 0)"
         repair = data_fixes.drop_unlabelled(column.name) if can_edit_data(facts) else None
@@ -184,12 +186,16 @@ def _negative_label(facts: Facts, use: TableUse) -> tuple[str, Fix]:
     return cause, Fix(code)
 
 
-def _large_label(use: TableUse) -> tuple[str, Fix]:
+def _large_label(facts: Facts, use: TableUse) -> tuple[str, Fix]:
     if use.low == 1 and use.high == use.rows:
-        return (
-            f"The labels run from 1 to {use.high:,}, and classes count from 0.",
-            Fix("labels = labels - 1"),
-        )
+        name, key = use.variable or "labels", use.column or ""
+        fix = Fix(f"{name} = {name} - 1")
+        stored = [data.columns.get(key) for data in facts.data]
+        from_one = all(x and x.longest.value == 1 and x.low and x.low.value > 0 for x in stored)
+        if from_one and can_edit_data(facts):
+            code = for_each_split(facts, f"map(lambda row: {{{key!r}: row[{key!r}] - 1}})")
+            fix = Fix(code, data_fixes.count_from_zero(key))
+        return f"The labels run from 1 to {use.high:,}, and classes count from 0.", fix
     return (
         f"The labels run from {use.low:,} to {use.high:,}, which takes {use.high + 1:,} outputs.",
         Fix(

@@ -70,8 +70,9 @@ def state_size(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the optimizer steps while the gradients are there",
+    "the optimizer steps on this step's gradients",
     "step-without-gradients",
+    "gradients-never-cleared",
     view="Gradients",
     needs=lambda facts: facts.loop == "step" and facts.optimizer and backward_trace(facts),
 )
@@ -84,6 +85,14 @@ def order(facts: Facts) -> Iterator[Finding]:
             f"{name}.step() finds no gradients, so the weights never change",
             "zero_grad() comes between backward() and step(), or step() comes before backward().",
             fix=Fix(f"{name}.zero_grad()\nloss.backward()\n{name}.step()"),
+        )
+    elif trace and trace.piles_up:
+        yield finding(
+            "warning",
+            "gradients-never-cleared",
+            f"{facts.names.step} calls {name}.step() and never clears the gradients",
+            "backward() adds to them, so each step uses the sum of all the batches so far.",
+            fix=Fix(f"{name}.zero_grad()  # before backward(), unless your loop does it"),
         )
 
 

@@ -12,6 +12,7 @@ from trainlab.fixes import settings
 from trainlab.rules.phrases import batch_of, can_edit_data
 from trainlab.rules.rule import finding, rule
 from trainlab.rules.sequences import grid_of, has_sequences, sequences_in, token_field
+from trainlab.rules.vocabulary import resizing
 from trainlab.wording import counted, quoted
 
 
@@ -41,7 +42,8 @@ def stop_token(facts: Facts) -> Iterator[Finding]:
             f"All {ends:,} real ends of text in the batches that ran are left out of the loss with "
             "the padding, so the model never learns to stop.",
             fix=Fix(
-                f"{name}.pad_token = ...  # a token that the text never uses, such as unk_token"
+                f'{name}.add_special_tokens({{"pad_token": "<|pad|>"}})  # before any padding\n'
+                + resizing(facts, f"len({name})")
             ),
         )
 

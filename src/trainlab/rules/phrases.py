@@ -64,6 +64,15 @@ def can_edit_data(facts: Facts) -> bool:
     )
 
 
+def numbering_classes(facts: Facts, column: str, renamed: str | None = None) -> str:
+    """Code that numbers a column of class names alike in every split."""
+    first = facts.data[0].variable
+    cast = f"cast_column({column!r}, classes)"
+    call = f"{cast}.rename_column({column!r}, {renamed!r})" if renamed else cast
+    classes = f"classes = datasets.ClassLabel(names=sorted(set({first}[{column!r}])))"
+    return f"{classes}\n{for_each_split(facts, call)}"
+
+
 def for_each_split(facts: Facts, call: str) -> str:
     """Code that replaces every split by the result of a `datasets` method."""
     if any(data.variable.endswith(".dataset") for data in facts.data):

@@ -1,6 +1,7 @@
 """What a rule is, and the short way to write a finding."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -43,5 +44,15 @@ def finding(
     fix: Fix | None = None,
 ) -> Finding:
     """Empty sentences of evidence are left out."""
+    if fix is not None:
+        fix.code = "\n".join([*_imports(fix.code), fix.code])
     sentences = "\n".join(filter(None, evidence))
     return Finding(code, severity, message, sentences, str(at) if at else None, fix)
+
+
+def _imports(code: str) -> Iterator[str]:
+    """What suggested code needs, and a notebook may not have."""
+    if re.search(r"\bdatasets\.[A-Z]", code):
+        yield "import datasets"
+    if classes := sorted(set(re.findall(r"\b(DataCollator\w+|AutoTokenizer)[(.]", code))):
+        yield f"from transformers import {', '.join(classes)}"

@@ -66,7 +66,7 @@ def targets(facts: Facts) -> Iterator[Finding]:
         stored = run.batch.get(call.target_field or "", call.target)
         if wanted := _wanted_dtype(call, stored.shape):
             column = next((x for x in (call.target_field, "label") if x in run.raw[0]), None)
-            yield _wrong_dtype(facts, call, wanted, column, raised(failure))
+            yield _wrong_dtype(facts, call, wanted, column, failure)
         elif call.scores.shape != call.target.shape and "between 0 and 1" not in failure.text:
             full = len(run.rows) == len(facts.dry_runs[0].rows)
             if full and not _by_token(call, facts):  # for the others, other rules say more
@@ -83,14 +83,20 @@ def _wrong_shape(facts: Facts, call: LossCall, failure: Failure) -> Finding:
         )
         code = f"weight=torch.ones({scores[1]})  # with your own values"
     elif target == (*scores[:-1], 1):
-        code = "target = target.squeeze(-1)"
+        code = "{1} = {1}.squeeze(-1)".format(*_names(failure))
     elif scores == (*target, 1):
-        code = "scores = scores.squeeze(-1)"
+        code = "{0} = {0}.squeeze(-1)".format(*_names(failure))
     elif facts.model and facts.model.classes and call.target.is_float and target == scores[:1]:
         cause = "Float labels and several outputs make the model assume a multi-label task."
         code = "num_labels=1  # when the model is built, for regression"
     fix = Fix(code) if code else None
     return finding("error", "loss-shape-mismatch", message, cause, at=call.line, fix=fix)
+
+
+def _names(failure: Failure) -> tuple[str, str]:
+    """What the user calls the scores and the target of the loss that failed."""
+    scores, target, *_ = (*(operand.variable for operand in failure.operands), None, None)
+    return scores or "scores", target or "labels"
 
 
 def _by_token(call: LossCall, facts: Facts) -> bool:
@@ -122,16 +128,16 @@ def _wanted_dtype(call: LossCall, stored_shape: tuple[int, ...]) -> str | None:
 
 
 def _wrong_dtype(
-    facts: Facts, call: LossCall, wanted: str, column: str | None, error: str
+    facts: Facts, call: LossCall, wanted: str, column: str | None, failure: Failure
 ) -> Finding:
     has, model = call.target.dtype, facts.model
     chosen_by_dtype = model is not None and model.classes is not None
-    cause = error
+    cause, name = raised(failure), _names(failure)[1]
     if chosen_by_dtype and wanted == "int64" and call.function not in _OVER_CLASSES:
         cause = f"Float labels make the model assume a multi-label task, and use {call.function}."
     elif chosen_by_dtype and call.function in _OVER_CLASSES and wanted != "int64":
         cause = "Integer labels make the model assume one class for each row."
-    fix = Fix(f"labels = labels.to(torch.{wanted})")
+    fix = Fix(f"{name} = {name}.to(torch.{wanted})")
     if column and can_edit_data(facts):
         nested = len(facts.dry_runs[0].raw[0][column].shape) > 0
         value = f"datasets.Value({wanted!r})"

@@ -67,7 +67,7 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
         return
     resizable = bool(model and model.resizable and model.tokens and model.tokens.rows == use.rows)
     size = f"len({names.tokenizer})" if tokenizer else str(use.high + 1)
-    code = _resizing(facts, size)
+    code = resizing(facts, size)
     if not resizable:
         code = f"nn.Embedding({size}, ...)  # where {use.table} is built"
     if tokenizer is None:
@@ -86,7 +86,7 @@ def token_ids(facts: Facts) -> Iterator[Finding]:
     )
 
 
-def _resizing(facts: Facts, size: str) -> str:
+def resizing(facts: Facts, size: str) -> str:
     code = f"{facts.names.model}.resize_token_embeddings({size})"
     return f"{code}\n{new_optimizer(facts)}" if facts.optimizer_made else code
 
@@ -152,7 +152,7 @@ def vocabulary_size(facts: Facts) -> Iterator[Finding]:
     elif spare < 0:
         rowless = [quoted(text) for id_, text in tokenizer.added.items() if id_ >= table.rows]
         growable = model.resizable and tokenizer.base_size <= table.rows
-        code = _resizing(facts, f"len({facts.names.tokenizer})")
+        code = resizing(facts, f"len({facts.names.tokenizer})")
         drawer = next((data.collator for data in facts.data if data.draws_tokens), None)
         use = "No row that was read uses them." if facts.tables else None
         yield finding(
@@ -198,7 +198,7 @@ def output_size(facts: Facts) -> Iterator[Finding]:
         return
     largest = max(sizes, key=lambda name: sizes[name])
     behind = [f"{name} has {size:,}" for name, size in sizes.items() if size < sizes[largest]]
-    code = _resizing(facts, str(sizes[largest]))
+    code = resizing(facts, str(sizes[largest]))
     if facts.model and facts.model.tied and len(set(facts.model.head_sizes.values())) > 1:
         code = f"# Load the model again, and resize the whole of it, not its backbone:\n{code}"
     yield finding(

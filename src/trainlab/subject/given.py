@@ -142,7 +142,7 @@ def candidates(namespace: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         if kind == "data" and is_dataset(thing):
             found.setdefault("data", {})[name] = found.setdefault("eval_data", {})[name] = thing
         elif isinstance(thing, FunctionType) and not is_library(thing.__code__.co_filename):
-            if thing.__code__.co_argcount == 1:
+            if thing.__code__.co_argcount == 1 and "metric" not in name:
                 found.setdefault("collate_fn" if "collat" in name else "step", {})[name] = thing
         elif kind not in (None, "data", "run_dir"):
             found.setdefault(str(kind), {})[name] = thing

@@ -31,13 +31,14 @@ class Replay(NamedTuple):
     data: Any
     variable: str | None  # the user's expression for `data`; None if it is the batch that failed
     step: Callable[[Any], None] | None
+    trains: bool | None = None  # None if the source does not say
 
 
 class Scene:
     """The statement at which one of the user's frames stopped, and the variables there."""
 
-    def __init__(self, frame: FrameType, line: int) -> None:
-        self._code = frame.f_code
+    def __init__(self, frame: FrameType, line: int, caller: FrameType | None) -> None:
+        self._code = _with_source(frame, caller)
         self.variables: dict[str, Any] = {**frame.f_globals, **frame.f_locals}
         try:
             tree = ast.parse("".join(linecache.getlines(self._code.co_filename)))
@@ -66,7 +67,8 @@ class Scene:
                 seeds += [x for x in self._path[-1:] if x is not loop]
                 body = self._needed(loop.body, seeds, lambda name: True)
                 outside = self._path[: self._path.index(loop)]
-                return Replay(data, variable, self._function([target], body, outside))
+                step = self._function([target], body, outside)
+                return Replay(data, variable, step, _trains(loop, outside))
         return None
 
     def last_batch(self) -> Replay | None:
@@ -168,6 +170,25 @@ class Scene:
             return None
         inner = next(each for each in code.co_consts if isinstance(each, CodeType))
         return FunctionType(inner.replace(co_name=self._code.co_name), namespace)
+
+
+def _with_source(frame: FrameType, caller: FrameType | None) -> CodeType:
+    """`%%time` files its cell under no name, and keeps the text in a variable of its own."""
+    code = frame.f_code
+    cell = caller.f_locals.get("expr") if caller and code.co_filename.startswith("<timed") else None
+    if not isinstance(cell, str):
+        return code
+    name = f"<timed {hash(cell):x}>"
+    linecache.cache[name] = (len(cell), None, cell.splitlines(keepends=True), name)
+    return code.replace(co_filename=name)
+
+
+def _trains(loop: ast.For, outside: Sequence[ast.stmt]) -> bool | None:
+    if _calls(loop, "backward"):
+        return True
+    blocks = (x for x in (*outside, *loop.body) if isinstance(x, ast.With))
+    modes = (ast.unparse(item.context_expr) for block in blocks for item in block.items)
+    return False if any(re.search("no_grad|inference_mode", mode) for mode in modes) else None
 
 
 def _gives_batches(thing: Any) -> bool:

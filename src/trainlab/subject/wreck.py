@@ -38,7 +38,9 @@ class Wreck:
             if module_of(frame).startswith(_MACHINERY):
                 break
             if not is_library(frame.f_code.co_filename):
-                self._scenes.insert(0, Scene(frame, line))
+                self._scenes.insert(
+                    0, Scene(frame, line, self.frames[place - 1] if place else None)
+                )
                 called = self.frames[place + 1 : place + 2]
                 self._one_call = all(module_of(x).startswith(_BRIEF) for x in called)
         self._namespaces = [scene.variables for scene in self._scenes]
@@ -94,6 +96,7 @@ class Wreck:
     def _of_loop(self, replay: Replay) -> Given:
         model = self._model(replay.step)
         training = model is None or model.training or replay.variable is None
+        training = training if replay.trains is None else replay.trains
         kind = "data" if training else "eval_data"
         objects = {
             kind: replay.data if replay.variable else {FAILING: replay.data},

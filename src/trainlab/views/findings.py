@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from trainlab.facts import Facts
+from trainlab.facts.data import FAILING, Data
 from trainlab.finding import Finding
 from trainlab.skipping import Skipped
 from trainlab.views.templating import fill
@@ -53,10 +54,7 @@ def persists(target: Finding | None, after: Iterable[Finding]) -> bool:
 
 def heading(facts: Facts, seconds: float) -> Markup:
     """One line on what was checked."""
-    details = [
-        counted(data.rows, f"{data.name} row") if data.rows is not None else f"{data.name} stream"
-        for data in facts.data[:3]
-    ]
+    details = [_extent(data) for data in facts.data[:3]]
     if facts.devices and facts.devices.of_model:
         details.append(listed(facts.devices.of_model, 3))
     if facts.run and facts.run.step:
@@ -70,3 +68,9 @@ def _title(facts: Facts) -> str:
     if facts.model:
         return facts.model.kind
     return facts.run.folder.name if facts.run and facts.run.folder else "trainlab"
+
+
+def _extent(data: Data) -> str:
+    if data.name == FAILING:
+        return "the batch that failed"
+    return f"{data.name} stream" if data.rows is None else counted(data.rows, f"{data.name} row")

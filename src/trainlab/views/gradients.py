@@ -52,8 +52,15 @@ class Totals:
 
 def traced(facts: Facts) -> Trace | None:
     """The training batch whose backward pass is shown."""
-    traces = [run.trace for run in facts.training_runs if run.trace.weights]
+    traces = [run.trace for run in facts.training_runs if _reached_weights(run.trace)]
     return next((trace for trace in traces if trace.sound), traces[0] if traces else None)
+
+
+def _reached_weights(trace: Trace) -> bool:
+    """A backward pass that broke off leaves weights with no gradient that would have had one."""
+    failure = trace.failure
+    broke_off = failure and failure.stage == "the backward pass" and "require" not in failure.text
+    return bool(trace.weights) and not broke_off
 
 
 def picture(facts: Facts, *, faults_only: bool = False, containing: str = "") -> Markup:

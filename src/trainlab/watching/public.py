@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from trainlab.api import Keywords, read_arguments
+from trainlab.api import Keywords, read_arguments, read_options
 from trainlab.diagnosis import Options
 from trainlab.report import Report
 from trainlab.source import outward
@@ -93,7 +93,7 @@ class WatchCallback(transformers.TrainerCallback):
 
     def __init__(self, *, ignore: str | Iterable[str] = ()) -> None:
         # A wrong code is refused now, and not when training begins.
-        self._ignore = read_arguments((), {"step": print, "ignore": ignore})[1].ignore
+        self._ignore = read_options({"ignore": ignore}).ignore
         self._monitor: Monitor | None = None
         self._watch = transformers.TrainerCallback()
         self._attached = contextlib.ExitStack()

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from trainlab.facts.trace import Failure, LossCall, Operand, Stage, Trace, Weight
 from trainlab.probes import failures
-from trainlab.probes.tracing import calls, cuts, events, gradients, lookups, losses
+from trainlab.probes.tracing import calls, cuts, events, gradients, lookups, losses, stepping
 from trainlab.probes.tracing.provenance import Provenance
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
@@ -56,7 +56,7 @@ class Tracer(TorchFunctionMode):
         self._losses: list[LossCall] = []
         self._loss: torch.Tensor | None = None
         self._calls = calls.Calls(subject.model, self._provenance)
-        self._stepped_on_gradients: set[bool] = set()
+        self.stepping = stepping.Stepping(subject)
         self._weights: tuple[Weight, ...] = ()
         self._used: set[int] = set()
         self._devices: set[str] = set()
@@ -77,7 +77,7 @@ class Tracer(TorchFunctionMode):
         """Run the user's code, and report what it did, whether or not it raised."""
         failure, stopped = None, False
         try:
-            with register_optimizer_step_pre_hook(self._note_step), self:
+            with register_optimizer_step_pre_hook(self.stepping.note), self:
                 work()
         except _OwnFault as fault:
             raise fault.args[0] from None
@@ -104,7 +104,8 @@ class Tracer(TorchFunctionMode):
             broadcasts=tuple(self._events.broadcasts),
             time_first=tuple(self._events.time_first),
             overwrites=tuple(self._events.overwrites),
-            idle_steps=self._stepped_on_gradients == {False},
+            idle_steps=self.stepping.idle,
+            piles_up=self.stepping.piles_up,
             new_layers=self._events.new_layers(failed=failure is not None),
             carried=tuple(self.carried),
             non_finite=self._events.non_finite,
@@ -191,11 +192,6 @@ class Tracer(TorchFunctionMode):
         self.stage = before
         return result
 
-    def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer is self._subject.optimizer and (model := self._subject.model) is not None:
-            gradients_ = (x.grad for x in model.parameters() if x.grad is not None)
-            self._stepped_on_gradients.add(any(x.is_sparse or x.any() for x in gradients_))
-
     def _failure(self, error: Exception) -> Failure:
         failure = failures.failure_from(error, self.stage)
         raised = self._raised
@@ -209,7 +205,7 @@ class Tracer(TorchFunctionMode):
                     describe(argument, tensor, values=False),
                     origin.root,
                     origin.name or argument,
-                    failures.variable_for(tensor, error),
+                    failures.variable_for(tensor, failures.users_frames(error)),
                     origin.made_at.line if origin.made_at else None,
                     self._provenance.holder_of(origin),
                     origin.learned,

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from trainlab.facts.trace import IndexKind, Lookup
-from trainlab.probes.tracing.provenance import Origin, Provenance, running_module, users_site
+from trainlab.probes.failures import variable_for
+from trainlab.probes.tracing.provenance import (
+    Origin,
+    Provenance,
+    running_module,
+    users_places,
+    users_site,
+)
 from trainlab.subject import Subject, anatomy
 from trainlab.subject.fields import is_readable
 
@@ -80,7 +87,9 @@ class Lookups:
         origin = self._provenance.of(index)
         table = None if use.table is None else self._provenance.of(use.table)
         kind = self._kind(use, origin, table)
-        if fits and not (origin.carries or kind == "position" or use.is_loss):
+        if fits and not (
+            origin.carries or kind == "position" or (use.is_loss and origin.root == "batch")
+        ):
             return index
         outside = (index < floor) | (index >= use.rows)
         if use.ignored is not None:
@@ -97,7 +106,8 @@ class Lookups:
         lookup = Lookup(
             name, use.rows, kind, field, low, high, offset, bad, use.ignored, line, part
         )
-        self._seen[lookup] = None
+        variable = variable_for(index, users_places()) if bad else None
+        self._seen[replace(lookup, variable=variable)] = None
         if kind == "position" and high > 2 * use.rows + 256:
             raise FarTooLong
         return index if fits else index.masked_fill(outside, 0)

@@ -1,7 +1,7 @@
 """Follow each tensor from where it began: a batch field, a weight, or a line that made it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -165,11 +165,14 @@ def running_module(frame: FrameType | None = None) -> torch.nn.Module | None:
     return None
 
 
-def users_site() -> Site | None:
-    """The innermost line of the user's, within the step that is being traced."""
+def users_places() -> Iterator[tuple[FrameType, Site]]:
+    """The user's frames, innermost first, within the step that is being traced."""
     for frame in outward(sys._getframe()):
         if not is_library(frame.f_code.co_filename):
-            return Site(frame.f_code, frame.f_lasti)
-        if frame.f_code.co_name == "traced":  # beyond it is the line that called trainlab
-            break
-    return None
+            yield frame, Site(frame.f_code, frame.f_lasti)
+        elif frame.f_code.co_name == "traced":  # beyond it is the line that called trainlab
+            return
+
+
+def users_site() -> Site | None:
+    return next((site for _, site in users_places()), None)
