@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
     @property
     def missed(self):
-        return self.limit is not None and self.value > self.limit
+        return bool(self.limit is not None and self.value > self.limit)
 
     def __str__(self):
         limit = "" if self.limit is None else f"{self.limit:g} {self.unit}"
