@@ -160,7 +160,9 @@ def test_an_adapter_on_four_bit_weights(faulty):
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model, words = loaded("distilbert/distilgpt2", "CausalLM", quantization_config=four_bits)
     words.add_special_tokens({"pad_token": "[PAD]" if faulty else words.eos_token})
-    model = peft.prepare_model_for_kbit_training(model)
+    # With reentrant checkpoints, this recipe really has no gradient on transformers 4.
+    checkpointing = {"use_reentrant": False}
+    model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs=checkpointing)
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
     data = encoded(lambda row: words(row["text"]))
     tuner = kit.language_trainer(model, data, words, args={"max_steps": 1})
