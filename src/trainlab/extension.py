@@ -1,5 +1,6 @@
 """`%load_ext trainlab`: explain each cell that fails in training, under its traceback."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,11 +13,16 @@ class _Explainer:
     """Shows one explanation at a time, since each keeps a model alive."""
 
     def __init__(self) -> None:
+        self._last_error = id(getattr(sys, "last_value", None))
         # Weak, because its widgets hold a screen for exactly as long as it is open.
         self._screen: Callable[[], Screen | None] = lambda: None
 
     def after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)  # `result` itself may be None
+        last = getattr(sys, "last_value", None)
+        if error is None and result is not None and id(last) != self._last_error:
+            error = last  # in IPython 7, `%%time` shows an error itself and raises nothing
+        self._last_error = id(last)
         if isinstance(error, Exception):
             self._explain(error, getattr(result.info, "cell_id", None))
 
