@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from trainlab import aftermath, rules
+from trainlab import rules
+from trainlab.crash.explain import diagnose_crash, last_error, why_not_a_training_failure
 from trainlab.diagnosis import Diagnosis, Options
 from trainlab.report import Report
 from trainlab.skipping import Skipped
@@ -50,8 +51,8 @@ def check(*objects: object, **keywords: Unpack[Keywords]) -> Report:
             `optimizer.step()`: the weights still do not change.
         run_dir: an output folder, one checkpoint folder, or a `trainer_state.json`.
         ignore: finding codes to silence.
-        scan_seconds: the time to spend reading a split that is not Arrow data, beyond its first
-            10,000 rows.
+        scan_seconds: the time to spend reading a split that is not Arrow data. Its first 10,000
+            rows get at least two seconds.
     """
     return Diagnosis(*read_arguments(objects, keywords)).report
 
@@ -79,15 +80,14 @@ def lab(*objects: object, view: str | None = None, **keywords: Unpack[Keywords])
 
 def explain(error: BaseException | None = None) -> Report:
     """Name the cause of a crash, from the objects in its traceback; by default the last crash."""
-    error = aftermath.last_error() if error is None else error
+    error = last_error() if error is None else error
     if error is None:
         raise ValueError("Nothing has failed yet. To look before a run, use trainlab.check.")
     if not isinstance(error, BaseException):
         raise TypeError(f"explain takes an exception, not {type(error).__name__}.")
-    if not aftermath.concerns_training(error):
-        reason = "its traceback shows no Trainer, model, loader or optimizer at work"
+    if reason := why_not_a_training_failure(error):
         return Report([], [Skipped(f"the {type(error).__name__}", reason)])
-    return aftermath.diagnose_crash(error).report
+    return diagnose_crash(error).report
 
 
 def read_arguments(objects: Iterable[object], keywords: Keywords) -> tuple[given.Given, Options]:

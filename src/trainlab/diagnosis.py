@@ -15,6 +15,7 @@ from trainlab.probes.dry_run import dry_run
 from trainlab.probes.survey import Survey
 from trainlab.report import Report
 from trainlab.rules.rule import View
+from trainlab.sandbox import Sandbox
 from trainlab.simulated_gpu import on_this_thread
 from trainlab.skipping import CannotCheck
 from trainlab.subject import processes
@@ -56,9 +57,9 @@ class Diagnosis:
             if finding.fix:
                 finding.fix._aim_at(self.subject)
         seconds = time.perf_counter() - started
-        self.report = Report(
-            findings, self._examination.skipped, self.facts, verdict.passed, seconds
-        )
+        skipped = [*self._examination.skipped, *verdict.skipped]
+        self.report = Report(findings, skipped, self.facts, verdict.checks, seconds)
+        self.explains_crash = verdict.explains_crash
 
     def again(self, progress: Progress | None = None) -> "Diagnosis":
         """Check the same objects as they are now. A lost CUDA context stays lost."""
@@ -95,7 +96,8 @@ class Diagnosis:
         if (tokenizer := self.subject.tokenizer) is None:
             raise CannotCheck("Pass tokenizer= to see the ids of a text.")
         rows = self._token_rows()
-        ids = tokenizer(words, verbose=False)["input_ids"]
+        with Sandbox({"tokenizer": tokenizer}) as sandbox, sandbox.run():
+            ids = tokenizer(words, verbose=False)["input_ids"]
         return text.tokens(tokenizer, ids, None if rows is None else range(rows))
 
     def batch_count(self, split: str) -> int | None:

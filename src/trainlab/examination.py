@@ -1,5 +1,6 @@
 """Run the probes on a subject, in order, and gather their facts."""
 
+import contextlib
 import dataclasses
 import traceback
 from collections.abc import Callable
@@ -7,16 +8,17 @@ from typing import Any, TypeAlias, TypeVar
 
 from trainlab.facts import Facts
 from trainlab.facts.evaluation import Evaluation, Noise
-from trainlab.facts.setup import Model
+from trainlab.facts.setup import Model, Tokenizer
 from trainlab.probes import evaluation, noise, setup
 from trainlab.probes.checkpoints import probe_run
 from trainlab.probes.devices import map_devices
 from trainlab.probes.dry_run import dry_run
 from trainlab.probes.failures import is_out_of_memory
-from trainlab.probes.rehearsal import rehearsal
+from trainlab.probes.rehearsal import rehearsal, sharing_a_sandbox
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck, Skipped
-from trainlab.subject import Subject, loops
+from trainlab.subject import Subject, loops, trainer
+from trainlab.subject.rows import EmptyData
 from trainlab.subject.run_folder import UnreadableRun
 from trainlab.subject.splits import datasets_of, split_of
 from trainlab.wording import clipped, counted
@@ -41,7 +43,10 @@ class Examination:
         self.surveys: dict[str, Survey] = {}
         self._subject, self._scan_seconds, self._progress = subject, scan_seconds, progress
         self._hindrance = hindrance
-        self.facts = self._gather()
+        with sharing_a_sandbox(subject) as sandbox:
+            self.facts = self._gather()
+        for name in sandbox.left_out:
+            self._skip(f"what is written to {name}", "it was dropped, as it cannot be taken back")
 
     def attempt(self, check: str, probe: Callable[..., T], *arguments: Any) -> T | None:
         """A probe that cannot run, or has a fault of its own, spares the others."""
@@ -49,7 +54,7 @@ class Examination:
             return probe(*arguments)
         except CannotCheck as reason:
             self._skip(check, str(reason))
-        except UnreadableRun:
+        except (UnreadableRun, EmptyData):
             raise
         except Exception as error:  # noqa: BLE001  It is reported, with its traceback.
             if is_out_of_memory(error):
@@ -71,7 +76,7 @@ class Examination:
             tokenizer = attempt("tokenizer", setup.describe_tokenizer, subject.tokenizer)
         if subject.model is not None:
             described = None if self._hindrance else tokenizer
-            model = attempt("model", setup.describe_model, subject.model, described)
+            model = attempt("model", self._describe_model, described)
         if subject.trainer is not None:
             training = attempt("Trainer's arguments", setup.describe_training, subject.trainer)
         runnable = attempt("dry run", self._require_runnable) is not None
@@ -122,6 +127,15 @@ class Examination:
         devices = attempt("devices", map_devices, subject, next(iter(runs), None), facts.failures)
         return dataclasses.replace(facts, devices=devices)
 
+    def _describe_model(self, tokenizer: Tokenizer | None) -> Model:
+        """As training meets it: a callback may unfreeze or resize it first."""
+        subject = self._subject
+        with contextlib.suppress(CannotCheck):  # the dry run says why
+            if subject.trainer is not None and trainer.users_callbacks(subject.trainer):
+                with rehearsal(subject):
+                    return setup.describe_model(subject.model, tokenizer)
+        return setup.describe_model(subject.model, tokenizer)
+
     def _require_runnable(self) -> bool:
         if self._hindrance:
             raise CannotCheck(self._hindrance)
@@ -163,6 +177,9 @@ class Examination:
                 total = "a stream" if split.rows.count is None else f"{split.rows.count:,}"
                 reason = f"{counted(scan.scanned, 'row')} of {total} were read; raise scan_seconds"
                 self._skip(f"the rest of {name}", reason)
+        if not split.sampled_all:
+            reason = f"only its first {counted(len(split.sampled), 'batch', 'batches')} were drawn"
+            self._skip(f"the rest of the {name} sampler", reason)
         progress(f"Running the worst batches of {name}", 0.65)
         survey.choose_worst()
         if split.training or not traced or subject.trainer is None or subject.step is not None:
@@ -207,8 +224,5 @@ class Examination:
             self._skip("dry run", "it ran out of memory")
         if any(survey.split.improvised for survey in self.surveys.values()):
             self._skip("collation", "batching is unknown: pass a DataLoader or collate_fn=")
-        runs = [run for run in facts.training_runs if run.trace.sound]
-        if facts.loop and runs and not any(run.trace.weights for run in runs):
-            self._skip("loss and gradients", "no loss: add labels, or pass a step= that returns it")
         if facts.model and facts.model.quantised:
             self._skip("the values of quantised weights", "they are stored packed")

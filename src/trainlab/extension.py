@@ -32,9 +32,9 @@ class _Explainer:
 
     def _explain(self, error: Exception, cell: str | None) -> None:
         # Imported here, so that loading the extension does not wait for torch.
-        from trainlab.aftermath import concerns_training, diagnose_crash
+        from trainlab.crash.explain import diagnose_crash, why_not_a_training_failure
 
-        if not concerns_training(error):
+        if why_not_a_training_failure(error):
             return
         from trainlab.views.report import render
         from trainlab.widgets import host
@@ -46,8 +46,6 @@ class _Explainer:
                 diagnosis = diagnose_crash(error, progress)
         except KeyboardInterrupt:
             return  # the user has their traceback, and does not want to wait for more
-        if diagnosis is None:
-            return
         self.close()
         screen, report = Screen(diagnosis), diagnosis.report
         self._screen = weakref.ref(screen)

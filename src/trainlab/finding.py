@@ -72,3 +72,14 @@ class Finding:
             details.append("fix: " + self.fix.code.replace("\n", "\n     "))
         head = f"{self.severity}[{self.code}]: {self.message}"
         return "\n".join([head, *(textwrap.indent(detail, "  ") for detail in details)])
+
+
+class TrainingStopped(RuntimeError):
+    """A watch's guard met an index that its table does not have."""
+
+    def __init__(self, message: str, finding: Finding | None = None) -> None:
+        super().__init__(message)
+        self.finding = finding
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.args  # a finding's fix holds live objects

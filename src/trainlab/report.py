@@ -6,7 +6,7 @@ from typing import Any
 from trainlab import rules
 from trainlab.facts import Facts
 from trainlab.finding import Finding
-from trainlab.skipping import Skipped
+from trainlab.skipping import Check, Skipped, mostly_skipped
 from trainlab.wording import counted
 
 FORMAT_VERSION = 1  # of `to_dict`
@@ -23,13 +23,13 @@ class Report:
         findings: Iterable[Finding],
         skipped: Iterable[Skipped] = (),
         _facts: Facts | None = None,
-        _passed: Iterable[str] = (),
+        _checks: Iterable[Check] = (),
         _seconds: float = 0.0,
     ) -> None:
         self.findings = list(findings)
         self.skipped = list(skipped)
         self._facts = _facts or Facts()
-        self._passed = tuple(_passed)
+        self._checks = tuple(_checks)
         self._seconds = _seconds
         self._views = rules.VIEWS
 
@@ -61,7 +61,8 @@ class Report:
                 }
                 for finding in self.findings
             ],
-            "passed": list(self._passed),
+            "passed": self._passed,
+            "checks": [check._asdict() for check in self._checks],
             "skipped": [skipped._asdict() for skipped in self.skipped],
         }
 
@@ -78,9 +79,14 @@ class Report:
         if self._facts.devices and self._facts.devices.simulated:
             summary.append("The GPU is simulated.")
         summary += (f"not checked: {skipped}" for skipped in self.skipped)
-        return "\n\n".join([*map(str, self.findings), "\n".join(summary)])
+        parts = [mostly_skipped(self._checks), *map(str, self.findings), "\n".join(summary)]
+        return "\n\n".join(filter(None, parts))
 
     __repr__ = __str__
+
+    @property
+    def _passed(self) -> list[str]:
+        return [each.check for each in self._checks if each.outcome == "passed"]
 
     def _errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]

@@ -1,6 +1,13 @@
-"""A check that was not made."""
+"""What became of a check, and why one was not made."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+
+class Check(NamedTuple):
+    check: str  # what holds if it passed
+    outcome: Literal["passed", "fired", "does not apply", "skipped"]
+    reason: str = ""  # why it was skipped
 
 
 class Skipped(NamedTuple):
@@ -12,5 +19,14 @@ class Skipped(NamedTuple):
         return f"{self.check} ({self.reason})"
 
 
+def mostly_skipped(checks: Iterable[Check]) -> str | None:
+    """The sentence with which a report begins, if most of the checks that apply were not made."""
+    outcomes = [check.outcome for check in checks if check.outcome != "does not apply"]
+    skipped = outcomes.count("skipped")
+    if 2 * skipped <= len(outcomes):
+        return None
+    return f"Most checks were skipped: {skipped} of {len(outcomes)} could not be made."
+
+
 class CannotCheck(Exception):
-    """A probe lacks what it needs. The message says what, and how to supply it."""
+    """A probe or a rule lacks what it needs. The message says what, and how to supply it."""

@@ -5,25 +5,19 @@ import inspect
 import itertools
 import linecache
 import re
-import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from types import CodeType, FrameType
+from pathlib import Path, PurePath
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from trainlab.wording import clipped
 
-_LIBRARY_ROOTS = (
-    str(Path(__file__).parent / "_")[:-1],
-    sysconfig.get_path("stdlib"),
-    site.getusersitepackages(),
-    *site.getsitepackages(),
-    "<frozen",
-    "<decorator-gen",
-)
+_LIBRARY_FOLDERS = (Path(__file__).parent, Path(sysconfig.get_path("stdlib")))
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
+_WRITTEN_IN_C = 1 << 8  # the flag of a class whose attributes cannot be set
 
 
 @dataclass(frozen=True)
@@ -67,15 +61,33 @@ class Site(NamedTuple):
 
 @functools.cache
 def is_library(filename: str) -> bool:
-    return filename.startswith(_LIBRARY_ROOTS) or "-packages" in filename
+    """Whether a file is Python's, trainlab's or an installed package's."""
+    path = PurePath(filename)
+    return (
+        filename.startswith(("<frozen", "<decorator-gen"))
+        or not _INSTALLED.isdisjoint(path.parts)
+        or any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+    )
+
+
+def is_users_module(module: ModuleType) -> bool:
+    variables = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
+    file = variables.get("__file__")
+    return variables.get("__name__") == "__main__" or (
+        isinstance(file, str) and not is_library(file)
+    )
 
 
 def is_users(cls: type) -> bool:
     """Whether the user wrote this class."""
-    if cls.__module__ in sys.builtin_module_names:
-        return False
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return cls.__module__ == "__main__" or (file is not None and not is_library(file))
+    name = str(cls.__module__)
+    if isinstance(module := sys.modules.get(name), ModuleType):
+        return is_users_module(module)
+    return name.partition(".")[0] not in sys.modules and not cls.__flags__ & _WRITTEN_IN_C
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -19,6 +19,7 @@ class Crash:
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes by holder, if it ran out
     batch_shape: tuple[int, ...] = ()
     mismatched: Mismatched = field(default_factory=dict)
+    stopped_for: str | None = None  # the code of the finding for which a watch stopped the run
 
     @property
     def hindrance(self) -> str | None:

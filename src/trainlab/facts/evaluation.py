@@ -66,6 +66,7 @@ class Evaluation:
     metrics_type: str | None = None  # of what `compute_metrics` returned, if that is no dict
     unsaveable: Mapping[str, str] = field(default_factory=dict)  # metrics that JSON refuses, typed
     misreading: Misreading | None = None
+    scores_perfectly: bool = False  # perfect predictions were tried, and got an accuracy of one
     kept_bytes: int = 0  # projected to the end of the evaluation
     kept_on: str = "cpu"
     free_bytes: int = 0

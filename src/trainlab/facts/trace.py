@@ -1,5 +1,6 @@
 """What a traced dry run saw."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -10,6 +11,7 @@ from trainlab.source import Line
 
 IndexKind: TypeAlias = Literal["token", "position", "token type", "label", "index"]
 Stage: TypeAlias = Literal[
+    "setting up training",
     "reading rows",
     "collating",
     "the forward pass",
@@ -98,7 +100,20 @@ class Failure:
     operation: str | None = None  # set if a torch operation raised
     operands: tuple[Operand, ...] = ()
     variables: tuple[Array, ...] = ()  # the tensors at the user's line
+    raised_in: tuple[str, ...] = ()  # the functions in its traceback, as `Trainer.train`
     out_of_memory: bool = False
+
+    def is_like(self, other: "Failure") -> bool:
+        """Whether they are one error, met on other rows or in another run."""
+        same_words = re.sub(r"\d+", "", self.text) == re.sub(r"\d+", "", other.text)
+        same_place = self.line is not None and (self.line, self.stage) == (other.line, other.stage)
+        # torch's collator words its errors differently in a worker.
+        stacking = (self.error, self.stage, other.stage) == (
+            "RuntimeError",
+            "collating",
+            "collating",
+        )
+        return self.error == other.error and (same_words or same_place or stacking)
 
     @property
     def mixes_devices(self) -> bool:
@@ -169,6 +184,8 @@ class Trace:
     broadcasts: tuple[Event, ...] = ()  # every prediction less every target, written by hand
     time_first: tuple[Event, ...] = ()  # layers that take their input's first axis for time
     overwrites: tuple[Event, ...] = ()  # in place; `detail` is the operation that made the tensor
+    read: frozenset[str] = frozenset()  # the batch's fields that went into a computation
+    stepped: bool = False  # the step called the optimizer
     idle_steps: bool = False  # the optimizer stepped, and never with a gradient
     piles_up: bool = False  # one step's gradients were still there at the next optimizer step
     new_layers: tuple[Event, ...] = ()  # built during the step; `detail` is the class
@@ -176,6 +193,7 @@ class Trace:
     non_finite: Event | None = None  # where a NaN or an infinite loss began
     half_precision: bool = False  # float16 appeared, where gradients may overflow by design
     weights: tuple[Weight, ...] = ()  # empty when no backward pass was tried
+    trains_others: bool = False  # weights that the model does not hold got gradients
     devices: frozenset[str] = frozenset()  # of the parameters that were read
     failure: Failure | None = None
 
@@ -194,4 +212,5 @@ class DryRun:
     rows: tuple[int, ...]
     raw: tuple[Mapping[str, Array], ...] = ()  # each row, before collation
     batch: Mapping[str, Array] = field(default_factory=dict)  # `input_ids`, or `[0]` in a tuple
+    traced: bool = False  # the batch went on into the model
     trace: Trace = field(default_factory=Trace)

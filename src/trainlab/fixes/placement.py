@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from trainlab.finding import Repair
 from trainlab.fixes import optimizer
+from trainlab.sandbox.object_graph import Parts
 from trainlab.subject import Subject
 from trainlab.subject.fields import map_tensors
 
@@ -27,7 +28,7 @@ def move(path: str, device: str) -> Repair:
     """Move the tensor or module at a path, such as `trainer.class_weights`."""
 
     def repair(subject: Subject) -> None:
-        reached = subject.snapshot()
+        reached = Parts(subject.roots())
         if path in reached.modules:
             reached.modules[path].to(device)
         else:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainlab.sandbox.object_graph import reach
+from trainlab.sandbox.process_state import random_state_kept
+from trainlab.sandbox.snapshot import Snapshot
 from trainlab.subject import Subject
 from trainlab.subject.checkpoint_arguments import forget_eval_loaders, has_own_seed
-from trainlab.subject.reach import reach
-from trainlab.subject.snapshot import Snapshot, random_state_kept
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
@@ -32,7 +33,7 @@ class SteadyCollator:
     def __call__(self, rows: Any) -> Any:
         # The text itself may hold memory addresses, which change. Its length does not.
         seed = len(repr(rows))
-        before = Snapshot({"generators": self._generators})
+        before = Snapshot(self._generators)
         with random_state_kept():
             for generator in (torch.default_generator, random, np.random, *self._generators):
                 _seed(generator, seed)

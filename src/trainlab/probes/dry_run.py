@@ -11,11 +11,10 @@ from trainlab.facts.trace import DryRun, Stage, Trace
 from trainlab.probes.failures import failure_from
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tracing import Tracer
+from trainlab.sandbox.object_graph import Parts, reach
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject, loops
 from trainlab.subject.fields import describe_fields
-from trainlab.subject.reach import reach
-from trainlab.subject.snapshot import Snapshot
 from trainlab.subject.splits import Batch, Split, batch_of_one, has_batch_axis
 
 _MOST_RAW_ROWS = 256
@@ -49,7 +48,9 @@ def _attempt(
     subject: Subject, split: Split, rows: Batch, model: bool, training: bool, hunt: bool
 ) -> DryRun:
     run = DryRun(split.name, training, rows)
-    with rehearsal(subject) as snapshot:
+    with rehearsal(subject) as failure:
+        if failure is not None:
+            return dataclasses.replace(run, trace=Trace(failure=failure))
         stage: Stage = "reading rows"
         try:
             fetched = split.rows.fetch(rows)
@@ -67,24 +68,22 @@ def _attempt(
         if not model:
             return run
         loops.set_up(subject, split, training)
-        tracer = Tracer(subject, snapshot, hunt=hunt)
+        tracer = Tracer(subject, hunt=hunt)
         tracer.feed(batch)
 
         def work() -> None:
             _step(subject, batch, training, tracer)
-            carried = _graphs_kept(subject, snapshot) if tracer.went_backward else []
-            if (not subject.replayed and tracer.stepping.mark_leftover()) or carried:
-                tracer.carried, tracer.went_backward = dict.fromkeys(carried), False
+            carried = _graphs_kept(subject, tracer.parts) if tracer.gradients.computed else []
+            if tracer.stepping.watch_leftover() or carried:
+                tracer.begin_second_step(carried)
                 _step(subject, split.collate(split.rows.fetch(rows)), training, tracer)
 
-        return dataclasses.replace(run, trace=tracer.traced(work))
+        return dataclasses.replace(run, traced=True, trace=tracer.traced(work))
 
 
-def _graphs_kept(subject: Subject, before: Snapshot) -> list[str]:
+def _graphs_kept(subject: Subject, before: Parts) -> list[str]:
     """State that still holds the step's graph. Only a second step shows whether it is used."""
-    roots: dict[str, object] = {subject.names.model: subject.model}
-    if not subject.replayed:  # a step rebuilt from a loop leaves all its variables behind
-        roots[subject.names.step] = subject.step
+    roots = {subject.names.model: subject.model, subject.names.step: subject.step}
     return [
         path
         for path, thing in reach(roots)
@@ -99,8 +98,6 @@ def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:
         if loss is None:
             return
         meant_to_train = subject.step is not None or subject.optimizer is not None
-        # A step that trains two networks may have made one backward pass, and return the other's.
-        due = not tracer.went_backward or (tracer.awaits_backward and loss.requires_grad)
-        if training and due and (meant_to_train or loss.requires_grad):
+        if training and tracer.gradients.are_due(loss) and (meant_to_train or loss.requires_grad):
             loss.backward()
         tracer.note_loss(loss)  # a gradient scaler multiplies the one that `backward` sees

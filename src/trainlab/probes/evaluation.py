@@ -16,10 +16,10 @@ from trainlab.facts.trace import Array, Stage
 from trainlab.probes import cures, misreadings
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tracing import Tracer
+from trainlab.sandbox.records import storage_key
 from trainlab.source import last_return
 from trainlab.subject import Subject, anatomy, loops, trainer
 from trainlab.subject.fields import describe, fields_of, map_tensors, tensors_in
-from trainlab.subject.snapshot import storage_key
 from trainlab.subject.splits import Batch, Split
 
 _WHOLE_ROWS, _WHOLE_BATCHES = 64, 24  # a set this small is evaluated whole
@@ -55,10 +55,10 @@ def evaluate(
 ) -> Evaluation:
     """With `predict`, predictions are kept even if no metric asks for them, as `predict` does."""
     live, rows = subject.trainer, split.rows.count
-    with rehearsal(subject) as snapshot:
+    with rehearsal(subject):
         prepare()
         loops.set_up(subject, split, training=False)
-        tracer = Tracer(subject, snapshot)
+        tracer = Tracer(subject)
         recorder = _Recorder(subject, split, indices, tracer, predict, on_batch)
         remainder = 0 if rows is None or split.drop_last else rows % split.batch_size
         metrics: dict[str, Any] = {}
@@ -92,7 +92,8 @@ def evaluate(
         cure=recorder.cure,
         metrics_type=recorder.metrics_type,
         unsaveable={k: type(v).__name__ for k, v in metrics.items() if not _is_json(v)},
-        misreading=recorder.misreading,
+        misreading=recorder.reading if isinstance(recorder.reading, Misreading) else None,
+        scores_perfectly=recorder.reading == "perfect",
         kept_bytes=_projected_bytes(batches, (rows or 0) - dropped),
         kept_on=device,
         free_bytes=_free_bytes(device),
@@ -117,7 +118,7 @@ class _Recorder:
         self.received: tuple[Array, ...] = ()
         self.cure: cures.Cure | None = None
         self.metrics_type: str | None = None
-        self.misreading: Misreading | None = None
+        self.reading: misreadings.Reading = None
         self.thinned = False
         self._subject, self._split, self._indices = subject, split, indices
         self._tracer, self._on_batch = tracer, on_batch
@@ -211,7 +212,7 @@ class _Recorder:
         if not kwargs:
             self.metrics_type = None if isinstance(metrics, Mapping) else type(metrics).__name__
             next_token = anatomy.predicts_next_token(self._subject.model)
-            self.misreading = misreadings.find(self._metrics, result, next_token)
+            self.reading = misreadings.find(self._metrics, result, next_token)
         return metrics
 
 

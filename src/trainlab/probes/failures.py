@@ -8,10 +8,11 @@ from types import FrameType
 
 import torch
 
+from trainlab import sandbox
 from trainlab.facts.trace import Failure, Operand, Stage
+from trainlab.sandbox.records import storage_key
 from trainlab.source import Site, is_library
 from trainlab.subject.fields import describe
-from trainlab.subject.snapshot import storage_key
 from trainlab.wording import clipped
 
 _MOST_VARIABLES = 6
@@ -20,9 +21,14 @@ _TAKE_LENGTHS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"})
 
 
 def failure_from(error: BaseException, stage: Stage) -> Failure:
+    sandbox.disown(error)
     places = users_frames(error)
     failure = Failure(
-        stage, type(error).__name__, clipped(str(error)), out_of_memory=is_out_of_memory(error)
+        stage,
+        type(error).__name__,
+        clipped(str(error)),
+        raised_in=tuple(frame.f_code.co_qualname for frame in frames_of(error)),
+        out_of_memory=is_out_of_memory(error),
     )
     if not places:
         return failure
@@ -41,6 +47,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and said is not None
     )
+
+
+def in_optimizer(error: BaseException) -> bool:
+    """Whether an optimizer raised it, and not a closure that the optimizer called."""
+    for frame in reversed(frames_of(error)):
+        if isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+            return True
+        if not is_library(frame.f_code.co_filename):
+            break
+    return False
 
 
 def users_frames(error: BaseException) -> list[tuple[FrameType, Site]]:

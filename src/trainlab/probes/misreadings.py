@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,9 +14,10 @@ _MOST_BYTES = 32e6
 _ACCURACY = re.compile(r"(^|_)acc(uracy)?$")
 
 Score = Callable[[np.ndarray], dict[str, float]]
+Reading = Misreading | Literal["perfect"] | None  # None when the trial shows nothing
 
 
-def find(compute_metrics: Callable[[Any], Any], result: Any, next_token: bool) -> Misreading | None:
+def find(compute_metrics: Callable[[Any], Any], result: Any, next_token: bool) -> Reading:
     """`next_token`: each position predicts the label of the one after it."""
     predictions, labels = result.predictions, result.label_ids
     if not (isinstance(labels, np.ndarray) and isinstance(predictions, np.ndarray)):
@@ -50,7 +51,7 @@ def _broadcast(score: Score, row: np.ndarray) -> Misreading | None:
 
 def _accuracy(
     score: Score, predictions: np.ndarray, labels: np.ndarray, next_token: bool
-) -> Misreading | None:
+) -> Reading:
     """Only an accuracy that one change makes exactly right, or that is exactly a known wrong."""
 
     def one_hot(ids: np.ndarray, classes: int) -> np.ndarray:
@@ -74,4 +75,4 @@ def _accuracy(
             return Misreading("unshifted", name, value, 1)
         if reduced and own.ndim == 1 and score(one_hot(own, own.max() + 2))[name] == 1:
             return Misreading("reduced", name, value, 1)
-    return None
+    return "perfect" if scored and set(scored.values()) <= {1, 100} else None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainlab import sandbox
 from trainlab.facts.data import Column, Histogram, Offenders, TableUse
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tallies import Summary, Tally, histogram
@@ -19,7 +20,8 @@ from trainlab.subject.blocks import Block, Pick, row_blocks, stored_blocks
 from trainlab.subject.fields import map_tensors
 from trainlab.subject.splits import Split
 
-ALWAYS_READ = 10_000  # rows, whatever the time budget
+# However small the time budget, the first rows are read if they are quick to read.
+_FIRST_ROWS, _SECONDS_FOR_FIRST_ROWS = 10_000, 2.0
 
 
 class Scan:
@@ -105,12 +107,13 @@ class Scan:
 
     def _rows(self) -> Iterator[tuple[int, Any]]:
         first_pass = self._limit is None
-        deadline = time.monotonic() + self._seconds
+        started = time.monotonic()
         index = -1
         try:
             for index, row in enumerate(itertools.islice(self._split.rows, self._limit)):
                 if first_pass:
-                    if index >= ALWAYS_READ and time.monotonic() > deadline:
+                    least = _SECONDS_FOR_FIRST_ROWS if index < _FIRST_ROWS else 0
+                    if index and time.monotonic() - started > max(self._seconds, least):
                         return
                     self.scanned = index + 1
                     if index % 500 == 0:
@@ -118,7 +121,8 @@ class Scan:
                 yield index, self._collate(index, row) if self.collated else row
         except CannotCheck:
             raise
-        except Exception:  # noqa: BLE001  A dry run of that row reports it.
+        except Exception as error:  # noqa: BLE001  A dry run of that row reports it.
+            sandbox.disown(error)
             self.failed_rows.append(index + 1)
         else:
             self.complete |= first_pass

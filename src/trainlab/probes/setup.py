@@ -12,10 +12,10 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from trainlab.facts.setup import Adapter, Model, Table, Tokenizer, Training
+from trainlab.sandbox.object_graph import reach
 from trainlab.subject import Subject, anatomy, trainer
 from trainlab.subject.checkpoint_arguments import arguments_of
 from trainlab.subject.fields import is_readable
-from trainlab.subject.reach import reach
 
 _SAMPLED_ROWS = 512
 
@@ -128,7 +128,8 @@ def stale_parameters(subject: Subject) -> list[torch.Tensor]:
     """What the optimizer holds and neither the model nor the step can reach."""
     if subject.optimizer is None:
         return []
-    reached = reach({"model": subject.model, "step": subject.step}, avoid=torch.optim.Optimizer)
+    users = {**subject.variables, "the model": subject.model, "the step": subject.step}
+    reached = reach(users, avoid=torch.optim.Optimizer)
     live = {id(thing) for _, thing in reached}
     groups = subject.optimizer.param_groups
     return [weight for group in groups for weight in group["params"] if id(weight) not in live]

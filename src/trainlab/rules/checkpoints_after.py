@@ -25,6 +25,18 @@ def _best(facts: Facts) -> tuple[Run, Best] | None:
     return (run, run.best) if run and run.current and run.best else None
 
 
+def _best_is_on_disk(facts: Facts) -> bool:
+    found = _best(facts)
+    checkpoint = found[0].checkpoint(found[1].step) if found else None
+    return bool(checkpoint and checkpoint.path)
+
+
+def _best_is_in_memory(facts: Facts) -> bool:
+    found = _best(facts)
+    match = found[0].match(found[1].step) if found else None
+    return bool(match and match.whole)
+
+
 def _described(best: Best) -> str:
     if best.value is None:
         return f"step {best.step}"
@@ -41,6 +53,7 @@ def _survivor(run: Run, best: Best, kept: Checkpoint) -> str:
     "best-step-not-saved",
     view="Checkpoints",
     needs=_best,
+    shown=_best_is_on_disk,
 )
 def best_was_saved(facts: Facts) -> Iterator[Finding]:
     if not (found := _best(facts)):
@@ -88,6 +101,7 @@ def best_was_saved(facts: Facts) -> Iterator[Finding]:
     "best-checkpoint-deleted",
     view="Checkpoints",
     needs=_best,
+    shown=_best_is_on_disk,
 )
 def best_was_kept(facts: Facts) -> Iterator[Finding]:
     if not (found := _best(facts)):
@@ -140,6 +154,7 @@ def _prefers(run: Run, metric: str, step: int, other: int) -> bool:
     "best-not-loaded",
     view="Checkpoints",
     needs=lambda facts: (run := facts.run) and run.live and run.compared and run.best,
+    shown=_best_is_in_memory,
 )
 def best_was_loaded(facts: Facts) -> Iterator[Finding]:
     if not (found := _best(facts)):
@@ -225,7 +240,12 @@ def history_is_finite(facts: Facts) -> Iterator[Finding]:
             return
 
 
-@rule("the best checkpoint is known", "best-checkpoint", view="Checkpoints", needs=_best)
+@rule(
+    "the best checkpoint is known",
+    "best-checkpoint",
+    view="Checkpoints",
+    needs=_best,
+)
 def best_is_named(facts: Facts) -> Iterator[Finding]:
     if not (found := _best(facts)):
         return

@@ -8,6 +8,7 @@ from trainlab.facts.checkpoints import Arguments, Run
 from trainlab.facts.metric_names import TIMINGS, greater_is_better, words_of
 from trainlab.finding import Finding, Fix
 from trainlab.fixes.checkpoints import in_turn, load_checkpoint, record_best, set_arguments
+from trainlab.rules.accounting import failure_from
 from trainlab.rules.checkpoints_wording import loading_code, score, setting
 from trainlab.rules.rule import Rule, finding, rule
 from trainlab.wording import counted, listed, quoted
@@ -22,7 +23,7 @@ def _arguments(facts: Facts) -> Arguments | None:
     "best-metric-not-returned",
     view="Checkpoints",
     needs=lambda facts: _returned(facts),
-    crashes=True,
+    explains=failure_from("_determine_best_metric", "_save_checkpoint", "_maybe_log_save"),
 )
 def metric_is_returned(facts: Facts) -> Iterator[Finding]:
     arguments, returned = _arguments(facts), _returned(facts)
@@ -79,15 +80,14 @@ def _returned(facts: Facts) -> list[str]:
     "best-metric-wrong-direction",
     view="Checkpoints",
     needs=lambda facts: facts.run and _choice(facts.run),
+    shown=lambda facts: _natural_direction(facts) is not None,
 )
 def direction_is_right(facts: Facts) -> Iterator[Finding]:
     if not ((run := facts.run) and (choice := _choice(run))):
         return
     metric, greater = choice
     curve = run.metrics.get(metric) if run.current else None
-    tried = [(each.metrics or {}).get(metric, 0.0) for each in facts.evaluations]
-    natural = curve.greater_is_better if curve else greater_is_better(metric, tried)
-    if natural in (None, greater):
+    if _natural_direction(facts) in (None, greater):
         return
     step = curve.best_step(not greater) if curve else None
     default = "Unless told, Trainer maximises any metric whose name does not end in 'loss'."
@@ -108,6 +108,17 @@ def direction_is_right(facts: Facts) -> Iterator[Finding]:
         None if run.arguments else "The metric and its direction are inferred from the history.",
         fix=_turning(facts, run, metric, not greater, step),
     )
+
+
+def _natural_direction(facts: Facts) -> bool | None:
+    """Whether more of the chosen metric is better, if its name or its values say."""
+    if not ((run := facts.run) and (choice := _choice(run))):
+        return None
+    metric = choice[0]
+    if run.current and (curve := run.metrics.get(metric)):
+        return curve.greater_is_better
+    tried = [(each.metrics or {}).get(metric, 0.0) for each in facts.evaluations]
+    return greater_is_better(metric, tried)
 
 
 def _choice(run: Run) -> tuple[str, bool] | None:
@@ -149,7 +160,8 @@ def _turning(facts: Facts, run: Run, metric: str, greater: bool, step: int | Non
     "early-stopping-keeps-last",
     view="Checkpoints",
     needs=lambda facts: (arguments := _arguments(facts)) and arguments.stops_early,
-    crashes=True,
+    shown=lambda facts: (arguments := _arguments(facts)) and arguments.load_best_model_at_end,
+    explains=failure_from("EarlyStoppingCallback"),
 )
 def early_stopping_works(facts: Facts) -> Iterator[Finding]:
     if not ((run := facts.run) and (arguments := run.arguments) and arguments.stops_early):
@@ -180,6 +192,7 @@ def early_stopping_works(facts: Facts) -> Iterator[Finding]:
     "saves-skip-evaluations",
     view="Checkpoints",
     needs=lambda facts: (arguments := _arguments(facts)) and _wants_best(arguments),
+    shown=lambda facts: facts.run and not facts.run.live,
 )
 def best_can_be_saved(facts: Facts) -> Iterator[Finding]:
     if not ((run := facts.run) and (arguments := run.arguments) and _wants_best(arguments)):

@@ -11,7 +11,7 @@ from trainlab.wording import counted, listed, quoted, snippet
 
 
 @rule(
-    "a checkpoint's tensors have the model's shapes and names",
+    "no checkpoint that was read has a tensor of the wrong shape",
     "checkpoint-shape-mismatch",
     "checkpoint-keys-prefixed",
     view="Checkpoints",
@@ -19,7 +19,7 @@ from trainlab.wording import counted, listed, quoted, snippet
         (facts.crash and facts.crash.mismatched)
         or (facts.run and (facts.run.misfit or (facts.run.asked and facts.run.checkpoints)))
     ),
-    crashes=True,
+    explains=lambda facts, _: facts.crash and facts.crash.mismatched,
 )
 def checkpoint_fits(facts: Facts) -> Iterator[Finding]:
     misfit = facts.run.misfit if facts.run else None
@@ -142,6 +142,7 @@ def adapter_holds_all(facts: Facts) -> Iterator[Finding]:
     "checkpoint-keys-renamed",
     view="Checkpoints",
     needs=lambda facts: (run := facts.run) and run.saving and run.arguments,
+    shown=lambda facts: facts.run and facts.run.saving and not facts.run.saving.renamed,
 )
 def keys_are_kept(facts: Facts) -> Iterator[Finding]:
     run = facts.run

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainlab.facts import Facts
 from trainlab.facts.checkpoints import Checkpoint, Run
 from trainlab.finding import Finding, Fix, Severity
+from trainlab.rules.accounting import failure_from
 from trainlab.rules.rule import Rule, finding, rule
 from trainlab.wording import listed, quoted
 
@@ -35,7 +36,7 @@ def _resuming(facts: Facts, checkpoint: Checkpoint | None) -> Fix | None:
     "checkpoint-incomplete",
     view="Checkpoints",
     needs=_on_disk,
-    crashes=True,
+    explains=failure_from("_load_", "load_from_json", "_init_training_state", "from_pretrained"),
 )
 def checkpoints_are_whole(facts: Facts) -> Iterator[Finding]:
     present, run = _on_disk(facts), facts.run
@@ -80,6 +81,7 @@ def checkpoints_are_whole(facts: Facts) -> Iterator[Finding]:
     "checkpoint-lacks-optimizer",
     view="Checkpoints",
     needs=_on_disk,
+    shown=lambda facts: (newest := _on_disk(facts)[-1]).resumable and not newest.foreign,
 )
 def newest_continues_the_run(facts: Facts) -> Iterator[Finding]:
     present, run = _on_disk(facts), facts.run
@@ -120,6 +122,7 @@ def newest_continues_the_run(facts: Facts) -> Iterator[Finding]:
     "resume-argument-ignored",
     view="Checkpoints",
     needs=lambda facts: facts.run and facts.run.resume_path,
+    shown=lambda facts: (arguments := facts.run and facts.run.arguments) and arguments.resumed_at,
 )
 def resuming_happens(facts: Facts) -> Iterator[Finding]:
     if not ((run := facts.run) and (arguments := run.arguments) and run.resume_path):

@@ -8,7 +8,9 @@ from trainlab.facts.data import Data
 from trainlab.facts.trace import DryRun, Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import settings
+from trainlab.rules.accounting import first_failure
 from trainlab.rules.columns import LABEL_COLUMNS
+from trainlab.rules.measurements import BATCHES, FORWARD_PASS
 from trainlab.rules.phrases import batch_of, failed_runs, for_each_split, numbering_classes, raised
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, quoted
@@ -22,13 +24,14 @@ def _collates(facts: Facts) -> bool:
 
 
 @rule(
-    "rows can be collated",
+    "the rows that were tried can be collated",
     "ragged-batch",
     "no-pad-token",
     "text-in-batch",
     view="Batch",
     needs=_collates,
-    crashes=True,
+    rests_on=BATCHES,
+    explains=first_failure,
 )
 def collating(facts: Facts) -> Iterator[Finding]:
     tokenizer, names = facts.tokenizer, facts.names
@@ -125,11 +128,12 @@ def _ragged(facts: Facts, data: Data, run: DryRun, failure: Failure, ragged: lis
 
 
 @rule(
-    "each field of a batch is one tensor",
+    "the model takes each field in the form that the collator gives it",
     "lists-in-batch",
     view="Batch",
     needs=_collates,
-    crashes=True,
+    rests_on=FORWARD_PASS,
+    explains=first_failure,
 )
 def stacking(facts: Facts) -> Iterator[Finding]:
     for run, failure in list(failed_runs(facts))[:1]:

@@ -11,6 +11,8 @@ from trainlab.facts.trace import Array, DryRun, Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
 from trainlab.fixes import settings
+from trainlab.rules.accounting import first_failure
+from trainlab.rules.measurements import FORWARD_PASS
 from trainlab.rules.phrases import can_edit_data, failed_runs, for_each_split, numbering_classes
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import listed, quoted
@@ -26,7 +28,8 @@ LABEL_COLUMNS = ("labels", "label", "label_ids")
     "model-returns-no-loss",
     view="Batch",
     needs=lambda facts: facts.loop == "trainer" and facts.dry_runs,
-    crashes=True,
+    rests_on=FORWARD_PASS.only(lambda facts: facts.training),
+    explains=first_failure,
 )
 def columns(facts: Facts) -> Iterator[Finding]:
     for run, failure in list(failed_runs(facts))[:1]:
@@ -141,12 +144,13 @@ def _could_be_labels(array: Array, classes: int | None) -> bool:
 
 
 @rule(
-    "forward takes what the step passes, and gets its labels",
+    "forward takes what the step passes",
     "column-not-accepted",
     "labels-missing",
     view="Batch",
     needs=lambda facts: facts.loop in ("trainer", "step") and facts.model and facts.dry_runs,
-    crashes=True,
+    rests_on=FORWARD_PASS,
+    explains=first_failure,
 )
 def arguments(facts: Facts) -> Iterator[Finding]:
     run = facts.dry_runs[0]

@@ -1,14 +1,17 @@
 """Failures that need more than their cause said, and those that no other rule accounts for."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 from trainlab.facts import Facts
 from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Fix
+from trainlab.rules.measurements import FORWARD_PASS, INDICES
 from trainlab.rules.phrases import batch_of
-from trainlab.rules.rule import finding, rule
+from trainlab.rules.rule import Rule, finding, rule
 from trainlab.wording import listed, size
 
+ABOUT_THE_CRASH = ("step-failed", "kernel-restart-needed")
 # What to change, by what holds the most memory: with a Trainer, and in a hand-written loop.
 _SAVINGS = {
     "kept predictions": (
@@ -34,7 +37,7 @@ _SAVINGS = {
     "out-of-memory",
     view="Devices",
     needs=lambda facts: facts.crash and facts.crash.failure.out_of_memory,
-    crashes=True,
+    explains=lambda _, failure: failure.out_of_memory,
 )
 def out_of_memory(facts: Facts) -> Iterator[Finding]:
     crash = facts.crash
@@ -87,38 +90,65 @@ def lost_context(facts: Facts) -> Iterator[Finding]:
     )
 
 
-@rule(
-    "a dry run reaches its end",
-    "step-failed",
-    view=None,
-    needs=lambda facts: facts.crash or facts.failures or (facts.loop and facts.traces),
-    crashes=True,
-)
-def unexplained(facts: Facts) -> Iterator[Finding]:
+def unexplained(failures: Sequence[Failure]) -> Rule:
+    """The rule for these failures, which no other rule accounts for."""
+
+    def report(facts: Facts) -> Iterator[Finding]:
+        told: list[Failure] = []
+        for failure in failures:
+            lost = facts.crash is not None and facts.crash.cuda_lost
+            if not (lost or failure.out_of_memory or any(map(failure.is_like, told))):
+                told.append(failure)
+                yield _step_failed(facts, failure)
+
+    return rule(
+        "a dry run reaches its end",
+        "step-failed",
+        view=None,
+        needs=lambda facts: facts.crash or facts.traces,
+        rests_on=_WHOLE_STEP,
+        explains=lambda facts, failure: False,
+    )(report)
+
+
+def _unfinished(facts: Facts) -> str | None:
+    if reason := INDICES.lacking(facts):
+        return reason
+    return next((f"{x.stage} raises {x.error}" for x in facts.failures), None)
+
+
+_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, name="the whole step", lacking=_unfinished)
+
+
+def _step_failed(facts: Facts, failure: Failure) -> Finding:
     runs = [(run.trace.failure, f"a batch of {batch_of(run)}") for run in facts.dry_runs]
     runs += [(each.trace.failure, f"the {each.split} batches") for each in facts.evaluations]
-    failures = [(x, f"It happens on {on}.") for x, on in runs if x and not x.out_of_memory]
-    if (crash := facts.crash) and not crash.cuda_lost:
-        same = [each for each in failures if each[0].error == crash.failure.error]
-        step = "" if crash.step is None else f" at step {crash.step:,}"
-        worker = ", in a DataLoader worker" if crash.in_worker else ""
-        when = f"It happened{step}{worker}. " if step or worker else ""
-        failures = same or [(crash.failure, f"{when}No dry run repeats it.")]
-    for failure, where in failures[:1]:
-        guessed = facts.loop == "guess" and failure.stage == "the forward pass" and not crash
-        yield finding(
-            "note" if guessed else "error",
-            "step-failed",
-            f"{failure.stage} raises {failure.error}: {failure.text}",
-            where,
-            _operation(failure),
-            f"At that line: {listed(failure.variables, 6)}." if failure.variables else None,
-            "trainlab passed the first parts of the batch to the model. If your loop calls it "
-            "otherwise, pass step=."
-            if guessed
-            else None,
-            at=failure.line,
-        )
+    repeats = [(x, f"It happens on {on}.") for x, on in runs if x and failure.is_like(x)]
+    failure, where = repeats[0] if repeats else (failure, "")
+    where = f"{where} {_when(facts, repeated=bool(repeats))}".strip() if facts.crash else where
+    stage = facts.crash.failure.stage if facts.crash else failure.stage
+    guessed = facts.loop == "guess" and failure.stage == "the forward pass" and not facts.crash
+    return finding(
+        "note" if guessed else "error",
+        "step-failed",
+        f"{stage} raises {failure.error}: {failure.text}",
+        None if failure.stage == "setting up training" else where,
+        _operation(failure),
+        f"At that line: {listed(failure.variables, 6)}." if failure.variables else None,
+        "trainlab passed the first parts of the batch to the model. If your loop calls it "
+        "otherwise, pass step=."
+        if guessed
+        else None,
+        at=failure.line,
+    )
+
+
+def _when(facts: Facts, repeated: bool) -> str:
+    crash = facts.crash
+    step = "" if crash is None or crash.step is None else f" at step {crash.step:,}"
+    worker = ", in a DataLoader worker" if crash and crash.in_worker else ""
+    when = f"It happened{step}{worker}. " if step or worker else ""
+    return (when + ("No dry run repeats it." if facts.traces and not repeated else "")).strip()
 
 
 def _operation(failure: Failure) -> str | None:

@@ -1,14 +1,23 @@
 """Every tensor is where the computation is."""
 
+import re
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
 from trainlab.facts.trace import Failure, Operand
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import placement
+from trainlab.rules.accounting import failure_in, mixed_devices
+from trainlab.rules.measurements import BATCHES, FORWARD_PASS
 from trainlab.rules.phrases import means_to_train, raised, ran
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, listed, size, snippet
+
+_TO_NUMPY, _PACKING = ("numpy", "__array__"), "_pack_padded_sequence"
+
+
+def _has_gpu(facts: Facts) -> object:
+    return facts.devices and facts.devices.gpus
 
 
 @rule(
@@ -16,7 +25,7 @@ from trainlab.wording import counted, listed, size, snippet
     "parameters-on-meta",
     view="Devices",
     needs=lambda facts: facts.devices,
-    crashes=True,
+    explains=lambda _, failure: "meta" in failure.text.lower(),
 )
 def meta(facts: Facts) -> Iterator[Finding]:
     empty = [
@@ -50,10 +59,12 @@ def meta(facts: Facts) -> Iterator[Finding]:
     "tensor-on-wrong-device",
     view="Devices",
     needs=lambda facts: ran(facts) and facts.devices and facts.devices.gpus,
-    crashes=True,
+    rests_on=FORWARD_PASS.only(_has_gpu),
+    explains=mixed_devices,
 )
 def meetings(facts: Facts) -> Iterator[Finding]:
-    for failure in [each for each in facts.failures if each.mixes_devices][:1]:
+    mixed = (x for x in facts.failures if x.mixes_devices and x.stage != "the optimizer step")
+    for failure in list(mixed)[:1]:
         stray = next(operand for operand in failure.operands if operand.stray)
         if stray.learned and (
             stray.root == "unregistered" or any(x.new_layers for x in facts.traces)
@@ -175,12 +186,13 @@ def _cause(facts: Facts, stray: Operand, device: str) -> tuple[str, str, str, Fi
     "tensor-needed-on-cpu",
     view="Devices",
     needs=ran,
-    crashes=True,
+    rests_on=FORWARD_PASS.only(_has_gpu),
+    explains=lambda _, failure: failure.operation in (*_TO_NUMPY, _PACKING),
 )
 def host_only(facts: Facts) -> Iterator[Finding]:
     for failure in facts.failures:
-        to_numpy = failure.operation in ("numpy", "__array__")
-        if not (to_numpy or failure.operation == "_pack_padded_sequence") or not failure.operands:
+        to_numpy = failure.operation in _TO_NUMPY
+        if not (to_numpy or failure.operation == _PACKING) or not failure.operands:
             continue
         operand = failure.operands[-1]
         name = operand.variable or ("tensor" if to_numpy else "lengths")
@@ -215,7 +227,9 @@ def host_only(facts: Facts) -> Iterator[Finding]:
     "tensor-needed-on-cpu",
     view="Devices",
     needs=lambda facts: facts.devices and facts.devices.gpus and facts.dry_runs,
-    crashes=True,
+    rests_on=BATCHES.only(_has_gpu),
+    shown=lambda facts: any(data.cpu_only_for for data in facts.data),
+    explains=lambda _, failure: re.search("pin|CUDA", failure.text),
 )
 def loading(facts: Facts) -> Iterator[Finding]:
     for run in facts.dry_runs:
@@ -240,7 +254,7 @@ def loading(facts: Facts) -> Iterator[Finding]:
     "optimizer-state-on-wrong-device",
     view="Devices",
     needs=lambda facts: facts.devices and any(x.belongs_on for x in facts.devices.tensors),
-    crashes=True,
+    explains=failure_in("the optimizer step"),
 )
 def optimizer_state(facts: Facts) -> Iterator[Finding]:
     tensors = facts.devices.tensors if facts.devices else ()
@@ -262,10 +276,11 @@ def optimizer_state(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the GPU is in use",
+    "the model is on a GPU",
     "gpu-idle",
     view="Devices",
     needs=lambda facts: facts.devices and facts.devices.gpus and facts.devices.of_model,
+    shown=lambda facts: facts.devices and facts.devices.of_model not in [("cpu",), ("meta",)],
 )
 def idle_gpu(facts: Facts) -> Iterator[Finding]:
     devices = facts.devices

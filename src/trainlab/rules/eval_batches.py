@@ -7,11 +7,17 @@ from trainlab.facts import Facts
 from trainlab.facts.evaluation import EvalBatch, Evaluation
 from trainlab.finding import Finding, Fix, Severity
 from trainlab.fixes import hooks, settings
+from trainlab.rules.accounting import failure_in
+from trainlab.rules.measurements import EVALUATION, FORWARD_PASS
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, size, snippet
 
 _MOST_KEPT = 16e9
 _RETURN_PAIR = "return (loss, {outputs}) if return_outputs else loss"
+_REFUSED_ARGUMENT = re.compile(r"compute_loss\(\) got an unexpected keyword argument '(\w+)'")
+_IN_EVALUATION = failure_in(
+    "evaluation", "preprocess_logits_for_metrics", "joining predictions", "compute_metrics"
+)
 
 
 def outputs_are_cut(evaluation: Evaluation) -> bool:
@@ -27,14 +33,12 @@ def outputs_are_cut(evaluation: Evaluation) -> bool:
     "compute-loss-signature",
     view=None,
     needs=lambda facts: facts.training and facts.training.custom_loss and facts.traces,
-    crashes=True,
+    rests_on=FORWARD_PASS.only(lambda facts: facts.training and facts.training.custom_loss),
+    explains=lambda _, failure: _REFUSED_ARGUMENT.search(failure.text),
 )
 def signature(facts: Facts) -> Iterator[Finding]:
     for failure in facts.failures:
-        refused = re.search(
-            r"compute_loss\(\) got an unexpected keyword argument '(\w+)'", failure.text
-        )
-        if refused:
+        if refused := _REFUSED_ARGUMENT.search(failure.text):
             counts_items = refused[1] == "num_items_in_batch"
             yield finding(
                 "error",
@@ -56,7 +60,8 @@ def signature(facts: Facts) -> Iterator[Finding]:
     "compute-loss-outputs-cut",
     view="Eval batches",
     needs=lambda facts: any(evaluation.returned for evaluation in facts.evaluations),
-    crashes=True,
+    rests_on=EVALUATION,
+    explains=_IN_EVALUATION,
 )
 def returned_outputs(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations[:1]:
@@ -124,7 +129,8 @@ def _cut_outputs(facts: Facts, evaluation: Evaluation) -> Finding:
     "prediction-count",
     view="Eval batches",
     needs=lambda facts: any(x.predictions for e in facts.evaluations for x in e.batches),
-    crashes=True,
+    rests_on=EVALUATION,
+    explains=_IN_EVALUATION,
 )
 def joining(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations:
@@ -199,7 +205,9 @@ def _unjoinable(facts: Facts, first: EvalBatch, broken: EvalBatch) -> Finding:
     "predictions-cannot-join",
     view="Eval batches",
     needs=lambda facts: any(evaluation.returned for evaluation in facts.evaluations),
-    crashes=True,
+    rests_on=EVALUATION,
+    shown=lambda facts: any(x.predictions for e in facts.evaluations for x in e.batches),
+    explains=lambda _, failure: "Unsupported type" in failure.text,
 )
 def output_types(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations[:1]:
@@ -217,10 +225,11 @@ def output_types(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "every eval row is scored",
+    "drop_last leaves out no eval row",
     "eval-rows-dropped",
     view="Eval batches",
     needs=lambda facts: any(not data.training and data.batch_size for data in facts.data),
+    shown=lambda facts: all(x.rows or not x.drop_last for x in facts.data if not x.training),
 )
 def drop_last(facts: Facts) -> Iterator[Finding]:
     for data in facts.data:
@@ -254,6 +263,9 @@ def drop_last(facts: Facts) -> Iterator[Finding]:
     "eval-memory",
     view="Eval batches",
     needs=lambda facts: facts.evaluations and facts.training and facts.training.keeps_predictions,
+    rests_on=EVALUATION,
+    shown=lambda facts: all(evaluation.rows for evaluation in facts.evaluations),
+    explains=lambda _, failure: failure.out_of_memory and failure.stage == "joining predictions",
 )
 def memory(facts: Facts) -> Iterator[Finding]:
     worst = max(facts.evaluations, key=lambda evaluation: evaluation.kept_bytes)

@@ -7,10 +7,24 @@ from trainlab.facts.evaluation import Evaluation
 from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import hooks, settings
+from trainlab.rules.accounting import failure_from, failure_in
 from trainlab.rules.eval_batches import outputs_are_cut
+from trainlab.rules.measurements import EVALUATION
 from trainlab.rules.phrases import raised
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import listed, quoted
+
+METRICS = EVALUATION.only(lambda facts: facts.training and facts.training.computes_metrics)
+
+
+def _metrics_ran(facts: Facts) -> bool:
+    return all(each.received and each.metrics_known for each in facts.evaluations)
+
+
+def _raised_by_metrics_output(facts: Facts, failure: Failure) -> bool:
+    if any(evaluation.metrics_type for evaluation in facts.evaluations):
+        return any(name.endswith("evaluation_loop") for name in failure.raised_in)
+    return "TrainerState.save_to_json" in failure.raised_in
 
 
 @rule(
@@ -18,6 +32,9 @@ from trainlab.wording import listed, quoted
     "eval-labels-not-found",
     view="Eval batches",
     needs=lambda facts: facts.evaluations and facts.training and not facts.training.custom_evaluate,
+    rests_on=EVALUATION,
+    shown=lambda facts: all(f"{x.split}_loss" in (x.metrics or ()) for x in facts.evaluations),
+    explains=failure_from("_determine_best_metric"),
 )
 def label_names(facts: Facts) -> Iterator[Finding]:
     training, trainer = facts.training, facts.names.trainer
@@ -64,7 +81,9 @@ def label_names(facts: Facts) -> Iterator[Finding]:
     "metrics-input-mismatch",
     view="Eval batches",
     needs=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
-    crashes=True,
+    rests_on=METRICS,
+    shown=_metrics_ran,
+    explains=failure_in("compute_metrics"),
 )
 def metrics_input(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations:
@@ -140,7 +159,9 @@ def _wrong_form(facts: Facts, evaluation: Evaluation, failure: Failure) -> Findi
     "metrics-not-numbers",
     view="Eval batches",
     needs=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
-    crashes=True,
+    rests_on=METRICS,
+    shown=lambda facts: _metrics_ran(facts) and not any(x.unsaveable for x in facts.evaluations),
+    explains=_raised_by_metrics_output,
 )
 def metrics_output(facts: Facts) -> Iterator[Finding]:
     evaluation = next(each for each in facts.evaluations if each.received)
@@ -190,11 +211,13 @@ _MISREADINGS = {
 
 
 @rule(
-    "perfect predictions get a perfect score",
+    "perfect predictions get a perfect accuracy",
     "metrics-broadcast",
     "metrics-misread-predictions",
     view="Eval batches",
     needs=lambda facts: any(each.received and each.metrics_known for each in facts.evaluations),
+    rests_on=METRICS,
+    shown=lambda facts: all(evaluation.scores_perfectly for evaluation in facts.evaluations),
 )
 def perfect_score(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations:
@@ -217,6 +240,8 @@ def perfect_score(facts: Facts) -> Iterator[Finding]:
     "metrics-never-called",
     view="Eval batches",
     needs=lambda facts: facts.training and facts.evaluations,
+    rests_on=METRICS,
+    shown=lambda facts: any(evaluation.received for evaluation in facts.evaluations),
 )
 def metrics_called(facts: Facts) -> Iterator[Finding]:
     if facts.training and facts.training.silences_metrics:
@@ -236,7 +261,9 @@ def metrics_called(facts: Facts) -> Iterator[Finding]:
     "metrics-input-mismatch",
     view="Eval batches",
     needs=lambda facts: any(evaluation.returned for evaluation in facts.evaluations),
-    crashes=True,
+    rests_on=METRICS,
+    shown=_metrics_ran,
+    explains=failure_in("preprocess_logits_for_metrics", "compute_metrics"),
 )
 def output_form(facts: Facts) -> Iterator[Finding]:
     for evaluation in facts.evaluations[:1]:

@@ -5,23 +5,44 @@ import re
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
-from trainlab.facts.data import IGNORED
-from trainlab.facts.trace import Array
+from trainlab.facts.data import IGNORED, Data
+from trainlab.facts.trace import Array, DryRun, Failure
 from trainlab.finding import Finding, Fix
 from trainlab.rules.gradients import modules_of
 from trainlab.rules.labels import nothing_counts
+from trainlab.rules.measurements import GRADIENTS
 from trainlab.rules.phrases import batch_of, in_rows, ran
 from trainlab.rules.rule import finding, rule
 
+# How collators and torch refuse a missing value or a NaN.
+_REFUSES_A_VALUE = re.compile(r"NoneType|\bNone\b|\bnan\b|NaN|between 0 and 1|invalid values")
+
+
+def _all_finite(facts: Facts) -> bool:
+    losses = [trace.loss for trace in facts.traces if trace.loss is not None]
+    norms = [x.gradient for trace in facts.traces for x in trace.weights if x.gradient is not None]
+    return bool(losses and norms) and all(map(math.isfinite, losses + norms))
+
+
+def _raised_by_a_value(_: Facts, failure: Failure) -> bool:
+    return _REFUSES_A_VALUE.search(failure.text) is not None
+
+
+def _is_used(name: str, data: Data, run: DryRun) -> bool:
+    unread = run.traced and name in run.batch and name not in run.trace.read
+    return name not in data.dropped and not (unread and run.trace.failure is None)
+
 
 @rule(
-    "the data, the loss and the gradients are finite",
+    "the loss and the gradients are finite on the batches that ran",
     "non-finite-data",
     "non-finite-loss",
     "non-finite-gradient",
     view="Gradients",
     needs=lambda facts: facts.failures or ran(facts),
-    crashes=True,
+    rests_on=GRADIENTS,
+    shown=_all_finite,
+    explains=_raised_by_a_value,
 )
 def finite(facts: Facts) -> Iterator[Finding]:
     for run in facts.dry_runs:
@@ -30,11 +51,12 @@ def finite(facts: Facts) -> Iterator[Finding]:
             continue
         bad_loss = trace.loss is not None and not math.isfinite(trace.loss)
         exploded = [x for x in trace.weights if x.gradient and not math.isfinite(x.gradient)]
-        hurt = bad_loss or exploded or (trace.failure and not trace.failure.mixes_devices)
-        # A failure that the first batch shares has another cause than these rows.
-        hurt = hurt and (bad_loss or run is not facts.dry_runs[0] or "None" in str(trace.failure))
+        refused = trace.failure is not None and _raised_by_a_value(facts, trace.failure)
+        # Gradients that are not finite on the first batch too have another cause than these rows.
+        hurt = bad_loss or refused or (exploded and run is not facts.dry_runs[0])
         for name, column in data.columns.items() if hurt else ():
-            if column.non_finite and set(column.non_finite.rows) & set(run.rows):
+            in_batch = column.non_finite and set(column.non_finite.rows) & set(run.rows)
+            if column.non_finite and in_batch and _is_used(name, data, run):
                 yield finding(
                     "error",
                     "non-finite-data",

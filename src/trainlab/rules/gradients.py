@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 
 from trainlab.facts import Facts
-from trainlab.facts.trace import Event, Trace, Weight
+from trainlab.facts.trace import Event, Failure, Trace, Weight
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import settings
+from trainlab.rules.accounting import first_failure
+from trainlab.rules.measurements import GRADIENTS
 from trainlab.rules.phrases import failed_runs, means_to_train, raised
 from trainlab.rules.rule import finding, rule
+from trainlab.skipping import CannotCheck
 from trainlab.wording import layer, listed, quoted
 
 # No one converts between two layers in order to stop the gradient, as they do with `detach`.
@@ -27,14 +30,27 @@ def modules_of(weights: Sequence[Weight]) -> str:
     return listed(dict.fromkeys(layer(x.name.rpartition(".")[0] or x.name) for x in weights))
 
 
+def _reaches_weights(facts: Facts) -> bool:
+    trace = backward_trace(facts) or Trace()
+    return trace.trains_others or any(weight.gradient is not None for weight in trace.weights)
+
+
+def _raised_by_backward(facts: Facts, failure: Failure) -> bool:
+    trace = backward_trace(facts) or Trace()
+    refused = "scalar outputs" in failure.text or "require grad" in failure.text
+    return failure == trace.failure and refused
+
+
 @rule(
-    "the loss's gradient reaches the weights",
+    "the loss's gradient reaches trainable weights",
     "nothing-trainable",
     "graph-cut",
     "loss-not-scalar",
     view="Gradients",
     needs=lambda facts: backward_trace(facts) and means_to_train(facts),
-    crashes=True,
+    rests_on=GRADIENTS,
+    shown=_reaches_weights,
+    explains=_raised_by_backward,
 )
 def gradient_flow(facts: Facts) -> Iterator[Finding]:
     trace = backward_trace(facts)
@@ -59,11 +75,12 @@ def gradient_flow(facts: Facts) -> Iterator[Finding]:
         return
     trainable = [weight for weight in trace.weights if weight.trainable]
     if not trainable:
-        if failure or facts.loop == "trainer":
+        if failure or (facts.loop == "trainer" and not trace.trains_others):
             yield _nothing_trainable(facts, sum(weight.count for weight in trace.weights))
         return
     flat = any(cut.operation in _FLAT for cut in trace.cuts)
-    if not any(x.gradient if flat else x.gradient is not None for x in trainable):
+    reached = any(x.gradient if flat else x.gradient is not None for x in trainable)
+    if not (reached or trace.trains_others):
         yield _wholly_cut(facts, trace.cuts)
     else:
         yield from _partly_cut(facts, trace)
@@ -154,13 +171,17 @@ def _cause_of(facts: Facts, cut: Event) -> tuple[str, str]:
     "zero-gradient",
     view="Gradients",
     needs=lambda facts: backward_trace(facts) and means_to_train(facts),
+    rests_on=GRADIENTS,
+    shown=lambda facts: any(x.gradient for trace in facts.traces for x in trace.weights),
 )
 def vanished(facts: Facts) -> Iterator[Finding]:
     traces = [run.trace for run in facts.training_runs]
     norms = {x.gradient for trace in traces for x in trace.weights if x.gradient is not None}
     told = any(cut.operation in _FLAT for trace in traces for cut in trace.cuts)
     finite_loss = all(x.sound and x.loss and math.isfinite(x.loss) for x in traces)
-    if norms == {0} and finite_loss and not told:
+    if norms == {0} and not finite_loss:
+        raise CannotCheck(f"every gradient is zero, at a loss of {traces[0].loss}")
+    if norms == {0} and not told:
         yield finding(
             "warning",
             "zero-gradient",
@@ -176,7 +197,8 @@ def vanished(facts: Facts) -> Iterator[Finding]:
     "graph-reused",
     view="Gradients",
     needs=lambda facts: any(trace.carried for trace in facts.traces),
-    crashes=True,
+    rests_on=GRADIENTS.only(lambda facts: any(trace.carried for trace in facts.traces)),
+    explains=first_failure,
 )
 def reuse(facts: Facts) -> Iterator[Finding]:
     for run, failure in list(failed_runs(facts))[:1]:
@@ -197,7 +219,8 @@ def reuse(facts: Facts) -> Iterator[Finding]:
     "changed-in-place",
     view="Gradients",
     needs=lambda facts: any(trace.overwrites for trace in facts.traces),
-    crashes=True,
+    rests_on=GRADIENTS,
+    explains=first_failure,
 )
 def in_place(facts: Facts) -> Iterator[Finding]:
     for run, failure in list(failed_runs(facts))[:1]:

@@ -7,6 +7,8 @@ from trainlab.facts.data import IGNORED, TableUse
 from trainlab.facts.trace import IndexKind
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
+from trainlab.rules.accounting import bad_index
+from trainlab.rules.measurements import INDICES
 from trainlab.rules.phrases import can_edit_data, for_each_split, in_rows
 from trainlab.rules.rule import finding, rule
 from trainlab.rules.targets import classes_on_last_axis
@@ -30,11 +32,12 @@ def _source(use: TableUse) -> str:
 
 
 @rule(
-    "sequences fit the position table",
+    "the sequences that were read fit the position table",
     "sequence-too-long",
     view="Embeddings",
     needs=lambda facts: any(use.kind == "position" for use in facts.tables),
-    crashes=True,
+    rests_on=INDICES,
+    explains=bad_index("position"),
 )
 def positions(facts: Facts) -> Iterator[Finding]:
     uses = [use for use in _overflows(facts, "position") if use.bad[-1] >= use.rows]
@@ -65,11 +68,12 @@ def positions(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "no negative id reaches a table",
+    "no negative id that was read reaches a table",
     "negative-index",
     view="Embeddings",
     needs=lambda facts: facts.tables,
-    crashes=True,
+    rests_on=INDICES,
+    explains=bad_index("token", "token type", "index", "position"),
 )
 def negatives(facts: Facts) -> Iterator[Finding]:
     for use in _overflows(facts, "token", "token type", "index", "position"):
@@ -96,11 +100,12 @@ def negatives(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "other ids fit their tables",
+    "the other ids that were read fit their tables",
     "index-out-of-range",
     view="Embeddings",
     needs=lambda facts: any(use.kind in ("index", "token type") for use in facts.tables),
-    crashes=True,
+    rests_on=INDICES,
+    explains=bad_index("token type", "index"),
 )
 def other_ids(facts: Facts) -> Iterator[Finding]:
     for use in _overflows(facts, "token type", "index"):
@@ -133,11 +138,12 @@ def other_ids(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "labels fit the number of classes",
+    "the labels that were read fit the number of classes",
     "label-out-of-range",
     view="Embeddings",
     needs=lambda facts: any(use.kind == "label" for use in facts.tables),
-    crashes=True,
+    rests_on=INDICES,
+    explains=bad_index("label"),
 )
 def class_labels(facts: Facts) -> Iterator[Finding]:
     if head_disagrees(facts) or classes_on_last_axis(facts):

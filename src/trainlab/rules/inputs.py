@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from trainlab.facts import Facts
 from trainlab.facts.trace import Array, DryRun, Failure
 from trainlab.finding import Finding, Fix
+from trainlab.rules.accounting import first_failure
+from trainlab.rules.measurements import FORWARD_PASS
 from trainlab.rules.phrases import batch_of, failed_runs, raised, ran
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted
@@ -19,7 +21,8 @@ from trainlab.wording import counted
     "empty-row",
     view="Batch",
     needs=ran,
-    crashes=True,
+    rests_on=FORWARD_PASS,
+    explains=first_failure,
 )
 def inputs(facts: Facts) -> Iterator[Finding]:
     for run, failure in list(failed_runs(facts))[:1]:
@@ -130,12 +133,27 @@ def _mistyped(failure: Failure) -> tuple[str, str, str] | None:
     return (given[0].label, has, wants) if has != wants else None
 
 
+def _smaller_batches(facts: Facts) -> list[DryRun]:
+    usual = {run.split: len(run.rows) for run in reversed(facts.dry_runs)}
+    return [run for run in facts.dry_runs if len(run.rows) < usual[run.split]]
+
+
+def _ran_a_smaller_batch(facts: Facts) -> bool:
+    return any(run.trace.sound for run in _smaller_batches(facts))
+
+
+def _fails_on_a_smaller_batch(facts: Facts, failure: Failure) -> bool:
+    return any(run.trace.failure == failure for run in _smaller_batches(facts))
+
+
 @rule(
     "the last, smaller batch runs",
     "last-batch-fails",
     view="Batch",
     needs=lambda facts: ran(facts) and any(data.batch_size for data in facts.data),
-    crashes=True,
+    rests_on=FORWARD_PASS,
+    shown=_ran_a_smaller_batch,
+    explains=_fails_on_a_smaller_batch,
 )
 def last_batch(facts: Facts) -> Iterator[Finding]:
     for run, failure in failed_runs(facts):
@@ -171,10 +189,11 @@ def last_batch(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "sequence layers read along the sequence",
+    "no sequence layer takes the batch axis for time",
     "batch-axis-mixed",
     view="Batch",
     needs=lambda facts: any(run.trace.time_first for run in facts.dry_runs),
+    rests_on=FORWARD_PASS.only(lambda facts: any(x.time_first for x in facts.traces)),
 )
 def time_axis(facts: Facts) -> Iterator[Finding]:
     run = next(run for run in facts.dry_runs if run.trace.time_first)

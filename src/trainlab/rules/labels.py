@@ -9,9 +9,17 @@ from trainlab.facts.data import IGNORED
 from trainlab.facts.trace import DryRun, LossCall
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import settings
+from trainlab.rules.accounting import failure_of_a_loss
 from trainlab.rules.phrases import batch_of, ran
 from trainlab.rules.rule import finding, rule
-from trainlab.rules.sequences import class_losses, grid_of, has_sequences, sequences_in, token_field
+from trainlab.rules.sequences import (
+    TOKEN_LOSS,
+    class_losses,
+    grid_of,
+    has_sequences,
+    sequences_in,
+    token_field,
+)
 from trainlab.wording import counted, snippet
 
 _ENOUGH_TARGETS = 8  # to tell a shift from a coincidence
@@ -23,7 +31,9 @@ _ENOUGH_TO_MASK = 100  # tokens, of which random masking is all but sure to choo
     "labels-not-aligned",
     view="Batch",
     needs=lambda facts: ran(facts) and any(class_losses(run) for run in facts.dry_runs),
-    crashes=True,
+    rests_on=TOKEN_LOSS,
+    shown=lambda facts: any(each.ids is not None for each in sequences_in(facts)),
+    explains=failure_of_a_loss,
 )
 def alignment(facts: Facts) -> Iterator[Finding]:
     if facts.model and facts.model.generates and not facts.model.causal:
@@ -77,12 +87,13 @@ def _misaligned(facts: Facts, run: DryRun, row: int, labels: int, tokens: int) -
     "labels-not-shifted",
     view="Batch",
     needs=has_sequences,
+    rests_on=TOKEN_LOSS,
+    shown=lambda facts: any(1 in _shifts(run) for run in facts.training_runs[:1]),
 )
 def shift(facts: Facts) -> Iterator[Finding]:
     for run in facts.training_runs[:1]:
-        field = "decoder_input_ids" if "decoder_input_ids" in run.batch else token_field(run)
+        field, shifts = _input_field(run), _shifts(run)
         ids = grid_of(run, field)
-        shifts = {_shift_of(call, ids): call for call in class_losses(run) if ids is not None}
         left_to_right = field == "decoder_input_ids" or (facts.model and facts.model.causal)
         if 1 in shifts:
             return
@@ -119,6 +130,15 @@ def shift(facts: Facts) -> Iterator[Finding]:
             )
 
 
+def _input_field(run: DryRun) -> str:
+    return "decoder_input_ids" if "decoder_input_ids" in run.batch else token_field(run)
+
+
+def _shifts(run: DryRun) -> dict[int | None, LossCall]:
+    ids = grid_of(run, _input_field(run))
+    return {_shift_of(call, ids): call for call in class_losses(run) if ids is not None}
+
+
 def _nothing_is_hidden(facts: Facts, run: DryRun, ids: np.ndarray | None) -> bool:
     labels, model = grid_of(run, "labels"), facts.model
     if ids is None or labels is None or model is None or not model.kind.endswith("MaskedLM"):
@@ -149,7 +169,14 @@ def nothing_counts(run: DryRun) -> bool:
     return bool(calls) and all(np.all(call.target.values == call.ignored) for call in calls)
 
 
-@rule("some labels count in the loss", "no-labels-counted", view="Batch", needs=has_sequences)
+@rule(
+    "some labels count in the loss",
+    "no-labels-counted",
+    view="Batch",
+    needs=has_sequences,
+    rests_on=TOKEN_LOSS,
+    shown=lambda facts: all(each.counted.any() for each in sequences_in(facts)),
+)
 def any_counted(facts: Facts) -> Iterator[Finding]:
     batches = [each for each in sequences_in(facts) if each.run.training]
     empty = [
@@ -171,7 +198,14 @@ def any_counted(facts: Facts) -> Iterator[Finding]:
         )
 
 
-@rule("the collator keeps the labels", "labels-overwritten", view="Batch", needs=has_sequences)
+@rule(
+    "the collator does not put the input ids in the place of masked labels",
+    "labels-overwritten",
+    view="Batch",
+    needs=has_sequences,
+    rests_on=TOKEN_LOSS,
+    shown=lambda facts: any(each.field in each.run.raw[0] for each in sequences_in(facts)),
+)
 def overwritten(facts: Facts) -> Iterator[Finding]:
     for each in list(sequences_in(facts))[:1]:
         run, ids = each.run, each.ids

@@ -4,19 +4,23 @@ import re
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
+from trainlab.facts.trace import Trace, Weight
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import placement
+from trainlab.rules.accounting import mixed_devices
 from trainlab.rules.gradients import backward_trace
+from trainlab.rules.measurements import GRADIENTS
 from trainlab.rules.phrases import means_to_train, ran
 from trainlab.rules.rule import finding, rule
 
 
 @rule(
-    "the model knows all its layers",
+    "every layer of the model that gets a gradient is registered",
     "unregistered-layers",
     view="Gradients",
     needs=ran,
-    crashes=True,
+    rests_on=GRADIENTS,
+    explains=mixed_devices,
 )
 def registration(facts: Facts) -> Iterator[Finding]:
     trace = backward_trace(facts)
@@ -55,11 +59,12 @@ def registration(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "layers outlive the step",
+    "no layer that learns is built during the step",
     "layer-made-in-forward",
     view="Gradients",
     needs=lambda facts: facts.training_runs and means_to_train(facts),
-    crashes=True,
+    rests_on=GRADIENTS,
+    explains=mixed_devices,
 )
 def new_layers(facts: Facts) -> Iterator[Finding]:
     trace = facts.training_runs[0].trace
@@ -74,33 +79,40 @@ def new_layers(facts: Facts) -> Iterator[Finding]:
         )
 
 
+def _head(facts: Facts) -> tuple[str, list[Weight]]:
+    """The layer that scores the classes, and its weights."""
+    trace = backward_trace(facts) or Trace()
+    head = next((lookup.table for lookup in trace.lookups if lookup.kind == "label"), "")
+    # An adapter that wraps the head trains it through weights of its own.
+    prefix = f"{head.removesuffix('.base_layer')}."
+    return head, [weight for weight in trace.weights if weight.name.startswith(prefix)]
+
+
 @rule(
     "a new head is trainable",
     "head-frozen",
     view="Gradients",
     needs=lambda facts: facts.model and facts.model.new_head and backward_trace(facts),
+    rests_on=GRADIENTS.only(lambda facts: facts.model and facts.model.new_head),
+    shown=lambda facts: any(weight.trainable for weight in _head(facts)[1]),
 )
 def frozen_head(facts: Facts) -> Iterator[Finding]:
-    trace, model = backward_trace(facts), facts.model
+    model, (head, weights) = facts.model, _head(facts)
     saving = facts.run and facts.run.saving
-    if not (trace and model and model.trainable) or (saving and saving.new_head):
+    if not (model and model.trainable) or (saving and saving.new_head):
         return
-    for head in [lookup.table for lookup in trace.lookups if lookup.kind == "label"][:1]:
-        # An adapter that wraps the head trains it through weights of its own.
-        prefix = f"{head.removesuffix('.base_layer')}."
-        weights = [weight for weight in trace.weights if weight.name.startswith(prefix)]
-        if weights and not any(weight.trainable for weight in weights):
-            yield finding(
-                "warning",
-                "head-frozen",
-                f"the classifier head {head} is newly initialised, and frozen",
-                "The rest of the model has to fit itself to a head that stays random.",
-                fix=Fix(
-                    f"LoraConfig(..., modules_to_save=[{head.rpartition('.')[2]!r}])"
-                    if model.adapter
-                    else f"{facts.names.model}.{head}.requires_grad_(True)"
-                ),
-            )
+    if weights and not any(weight.trainable for weight in weights):
+        yield finding(
+            "warning",
+            "head-frozen",
+            f"the classifier head {head} is newly initialised, and frozen",
+            "The rest of the model has to fit itself to a head that stays random.",
+            fix=Fix(
+                f"LoraConfig(..., modules_to_save=[{head.rpartition('.')[2]!r}])"
+                if model.adapter
+                else f"{facts.names.model}.{head}.requires_grad_(True)"
+            ),
+        )
 
 
 RULES = (registration, new_layers, frozen_head)

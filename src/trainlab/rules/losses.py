@@ -8,6 +8,8 @@ import numpy as np
 from trainlab.facts import Facts
 from trainlab.facts.trace import LossCall
 from trainlab.finding import Finding, Fix
+from trainlab.rules.accounting import failure_of_a_loss
+from trainlab.rules.measurements import LOSS
 from trainlab.rules.rule import finding, rule
 from trainlab.rules.targets import loss_calls
 
@@ -23,6 +25,7 @@ _RAW = ("linear", "addmm", "matmul", "__matmul__", "conv1d", "conv2d", "relu", "
         any(trace.broadcasts for trace in facts.traces)
         or any(call.function in _BY_ELEMENT for call in loss_calls(facts))
     ),
+    rests_on=LOSS,
 )
 def broadcasting(facts: Facts) -> Iterator[Finding]:
     pairs = [
@@ -49,11 +52,13 @@ def broadcasting(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "each loss gets logits or log-probabilities, as it expects",
+    "no loss gets probabilities where it expects logits, or the reverse",
     "loss-input-mismatch",
     view="Gradients",
     needs=loss_calls,
-    crashes=True,
+    rests_on=LOSS,
+    shown=lambda facts: any(call.function not in _BY_ELEMENT for call in loss_calls(facts)),
+    explains=failure_of_a_loss,
 )
 def scores(facts: Facts) -> Iterator[Finding]:
     out_of_range = any("between 0 and 1" in failure.text for failure in facts.failures)

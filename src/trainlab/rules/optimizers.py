@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 
 from trainlab.facts import Facts
+from trainlab.facts.trace import Trace
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import optimizer, placement, tables
+from trainlab.rules.accounting import failure_in
 from trainlab.rules.gradients import backward_trace, modules_of
+from trainlab.rules.measurements import GRADIENTS
 from trainlab.rules.phrases import new_optimizer
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, snippet
@@ -14,11 +17,18 @@ from trainlab.wording import counted, snippet
 _LARGEST_RATE = 100  # plain SGD on language models goes up to 30; "2e5" lacks its minus sign
 
 
+def _holds_what_learns(facts: Facts) -> bool:
+    weights = (backward_trace(facts) or Trace()).weights
+    return {weight.optimized for weight in weights if weight.gradient is not None} == {True}
+
+
 @rule(
     "the optimizer holds the parameters that get gradients",
     "optimizer-misses-parameters",
     view="Gradients",
     needs=lambda facts: (trace := backward_trace(facts)) and trace.weights[0].optimized is not None,
+    rests_on=GRADIENTS.only(lambda facts: facts.optimizer_made),
+    shown=_holds_what_learns,
 )
 def optimizer_holds(facts: Facts) -> Iterator[Finding]:
     trace = backward_trace(facts)
@@ -28,7 +38,8 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
     missing = [weight for weight in learning if weight.optimized is False]
     if not missing or (trace and trace.new_layers):
         return
-    stale, sure = facts.stale_parameters, bool(facts.stale_parameters) or missing == learning
+    stale = facts.stale_parameters
+    sure = bool(stale) or (missing == learning and not (trace and trace.trains_others))
     cause = "If that is meant, freeze them with requires_grad_(False), which also saves memory."
     if stale:
         cause = (
@@ -51,11 +62,11 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the optimizer's state has the size of its parameters",
+    "no table has outgrown the optimizer's state for it",
     "optimizer-state-outgrown",
     view="Gradients",
     needs=lambda facts: facts.optimizer_made and facts.model,
-    crashes=True,
+    explains=failure_in("the optimizer step"),
 )
 def state_size(facts: Facts) -> Iterator[Finding]:
     for name, (had, has) in list(facts.outgrown.items())[:1]:
@@ -75,6 +86,8 @@ def state_size(facts: Facts) -> Iterator[Finding]:
     "gradients-never-cleared",
     view="Gradients",
     needs=lambda facts: facts.loop == "step" and facts.optimizer and backward_trace(facts),
+    rests_on=GRADIENTS.only(lambda facts: facts.loop == "step" and facts.optimizer_made),
+    shown=lambda facts: any(x.stepped and not x.idle_steps for x in facts.traces),
 )
 def order(facts: Facts) -> Iterator[Finding]:
     trace, name = backward_trace(facts), facts.names.optimizer
@@ -97,10 +110,11 @@ def order(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the learning rate can train",
+    "the learning rate is above 0 and at most 100",
     "learning-rate",
     view="Gradients",
     needs=lambda facts: facts.learning_rates,
+    shown=lambda facts: max(facts.learning_rates) > 0,
 )
 def learning_rate(facts: Facts) -> Iterator[Finding]:
     rate = max(facts.learning_rates)
@@ -136,17 +150,17 @@ def warmup(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the weights that train have enough precision for the optimizer",
+    "no float16 weight is trained by Adam or under a loss scaler",
     "half-precision-weights",
     view="Gradients",
     needs=lambda facts: facts.model and facts.optimizer,
-    crashes=True,
+    explains=lambda _, failure: "FP16" in failure.text or failure.stage == "the optimizer step",
 )
 def precision(facts: Facts) -> Iterator[Finding]:
     model, optimizer = facts.model, str(facts.optimizer).lower()
-    scaled = bool(facts.training and facts.training.scales_loss) or any(
-        "unscale FP16" in failure.text for failure in facts.failures
-    )
+    failures = [*facts.failures, *([facts.crash.failure] if facts.crash else [])]
+    refused = any("unscale FP16" in failure.text for failure in failures)
+    scaled = refused or bool(facts.training and facts.training.scales_loss)
     # The paged and 8-bit kinds compute in float32, whatever the weights are.
     plain_adam = re.fullmatch(r"adamw?(_torch\w*)?", optimizer) and "bit" not in optimizer
     if model is None or not model.trainable_in_float16 or not (scaled or plain_adam):

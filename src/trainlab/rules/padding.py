@@ -9,11 +9,17 @@ from trainlab.facts.trace import DryRun
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
 from trainlab.fixes import settings
+from trainlab.rules.measurements import FORWARD_PASS
 from trainlab.rules.phrases import batch_of, can_edit_data
 from trainlab.rules.rule import finding, rule
-from trainlab.rules.sequences import grid_of, has_sequences, sequences_in, token_field
+from trainlab.rules.sequences import TOKEN_LOSS, grid_of, has_sequences, sequences_in, token_field
 from trainlab.rules.vocabulary import resizing
 from trainlab.wording import counted, quoted
+
+
+def _teaches_the_end(facts: Facts) -> bool:
+    eos = facts.tokenizer.eos_id if facts.tokenizer else None
+    return any((each.labels == eos)[each.counted].any() for each in sequences_in(facts))
 
 
 @rule(
@@ -21,6 +27,8 @@ from trainlab.wording import counted, quoted
     "eos-never-a-target",
     view="Batch",
     needs=lambda facts: has_sequences(facts) and facts.tokenizer and facts.tokenizer.eos,
+    rests_on=TOKEN_LOSS,
+    shown=_teaches_the_end,
 )
 def stop_token(facts: Facts) -> Iterator[Finding]:
     tokenizer = facts.tokenizer
@@ -48,7 +56,20 @@ def stop_token(facts: Facts) -> Iterator[Finding]:
         )
 
 
-@rule("padding is left out of the loss", "padding-in-loss", view="Batch", needs=has_sequences)
+def _leaves_padding_out(facts: Facts) -> bool:
+    """Some padding was seen, and none of it counts."""
+    counts = [x.counted[x.mask == 0] for x in sequences_in(facts) if x.mask is not None]
+    return any(each.size for each in counts) and not any(each.any() for each in counts)
+
+
+@rule(
+    "padding is left out of the loss",
+    "padding-in-loss",
+    view="Batch",
+    needs=has_sequences,
+    rests_on=TOKEN_LOSS,
+    shown=_leaves_padding_out,
+)
 def padding_in_loss(facts: Facts) -> Iterator[Finding]:
     pad = facts.tokenizer.pad_id if facts.tokenizer else None
     for each in sequences_in(facts):
@@ -91,11 +112,21 @@ def padding_in_loss(facts: Facts) -> Iterator[Finding]:
         return
 
 
+def _masks_padding(facts: Facts) -> bool:
+    """Some padding was seen, in ids that came with a mask."""
+    runs = (run for run in facts.dry_runs if run.trace.masked.get(token_field(run)))
+    return any(np.any(_padding(facts, run, token_field(run))) for run in runs)  # type: ignore[arg-type]
+
+
 @rule(
     "padding is hidden from attention",
     "padding-attended",
     view="Batch",
     needs=lambda facts: facts.loop in ("trainer", "step") and any(x.masked for x in facts.traces),
+    rests_on=FORWARD_PASS.only(
+        lambda facts: facts.model and "attention_mask" in facts.model.arguments
+    ),
+    shown=_masks_padding,
 )
 def attention(facts: Facts) -> Iterator[Finding]:
     for run in facts.dry_runs:
@@ -133,6 +164,13 @@ def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
     return mask == 0 if mask is not None and mask.shape == ids.shape else None
 
 
+def _pad_tokens_agree(facts: Facts) -> bool:
+    model, tokenizer = facts.model, facts.tokenizer
+    if model is None or tokenizer is None or tokenizer.pad_id is None:
+        return False
+    return model.pad_id == tokenizer.pad_id or bool(facts.training and facts.training.aligns_tokens)
+
+
 @rule(
     "a decoder that classifies knows the pad token",
     "pad-token-mismatch",
@@ -140,6 +178,7 @@ def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
     needs=lambda facts: (
         facts.tokenizer and facts.model and facts.model.causal and facts.model.classes
     ),
+    shown=_pad_tokens_agree,
 )
 def pooling(facts: Facts) -> Iterator[Finding]:
     model, tokenizer, names = facts.model, facts.tokenizer, facts.names

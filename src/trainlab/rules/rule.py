@@ -7,6 +7,8 @@ from typing import Literal, TypeAlias
 
 from trainlab.facts import Facts
 from trainlab.finding import Finding, Fix, Severity
+from trainlab.rules.accounting import Accounts
+from trainlab.rules.measurements import SETTINGS, Measurement
 from trainlab.source import Line
 
 View: TypeAlias = Literal[
@@ -17,12 +19,16 @@ Judge: TypeAlias = Callable[[Facts], Iterable[Finding]]
 
 @dataclass(frozen=True)
 class Rule:
-    invariant: str  # what holds when it finds nothing
+    """It passes only if it found nothing, on a measurement that was made and that shows it."""
+
+    invariant: str  # what holds when it passes, and no more than it measures
     codes: tuple[str, ...]
     view: View | None  # that has the picture
     needs: Callable[[Facts], object]  # true when there are facts to judge
-    crashes: bool  # its errors account for a step that raised
-    judge: Judge
+    rests_on: Measurement
+    shown: Callable[[Facts], object]  # false if, on these objects, finding nothing means nothing
+    explains: Accounts | None  # whether its error is the cause of a given failure
+    judge: Judge  # it raises `CannotCheck` if the facts leave the question open
 
 
 def rule(
@@ -30,9 +36,11 @@ def rule(
     *codes: str,
     view: View | None,
     needs: Callable[[Facts], object],
-    crashes: bool = False,
+    rests_on: Measurement = SETTINGS,
+    shown: Callable[[Facts], object] = lambda facts: True,
+    explains: Accounts | None = None,
 ) -> Callable[[Judge], Rule]:
-    return lambda judge: Rule(invariant, codes, view, needs, crashes, judge)
+    return lambda judge: Rule(invariant, codes, view, needs, rests_on, shown, explains, judge)
 
 
 def finding(

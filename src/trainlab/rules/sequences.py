@@ -8,6 +8,11 @@ import numpy as np
 from trainlab.facts import Facts
 from trainlab.facts.data import IGNORED
 from trainlab.facts.trace import DryRun, LossCall
+from trainlab.rules.measurements import LOSS
+
+TOKEN_LOSS = LOSS.only(
+    lambda facts: facts.tokenizer or any(use.kind == "token" for use in facts.tables)
+)
 
 
 class Sequences(NamedTuple):

@@ -7,8 +7,11 @@ import numpy as np
 from trainlab.facts import Facts
 from trainlab.facts.data import TableUse
 from trainlab.facts.setup import Model, Tokenizer
+from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import tables
+from trainlab.rules.accounting import bad_index
+from trainlab.rules.measurements import FORWARD_PASS, INDICES
 from trainlab.rules.phrases import in_rows, means_to_train, new_optimizer
 from trainlab.rules.rule import finding, rule
 from trainlab.wording import counted, listed, quoted
@@ -38,12 +41,13 @@ def occurrences(facts: Facts, use: TableUse) -> str | None:
 
 
 @rule(
-    "token ids fit their table",
+    "the token ids that were read fit their table",
     "token-id-out-of-range",
     "tokenizer-mismatch",
     view="Embeddings",
     needs=lambda facts: too_large_tokens(facts) or any(x.kind == "token" for x in facts.tables),
-    crashes=True,
+    rests_on=INDICES,
+    explains=bad_index("token", "label"),
 )
 def token_ids(facts: Facts) -> Iterator[Finding]:
     if not (uses := too_large_tokens(facts)):
@@ -126,11 +130,12 @@ def _has_vocabulary(facts: Facts) -> bool:
 
 
 @rule(
-    "the tokenizer suits the token table",
+    "the tokenizer's size suits the token table",
     "tokenizer-mismatch",
     "tokens-without-rows",
     view="Embeddings",
     needs=_has_vocabulary,
+    shown=lambda facts: not too_large_tokens(facts),
 )
 def vocabulary_size(facts: Facts) -> Iterator[Finding]:
     model, tokenizer = facts.model, facts.tokenizer
@@ -169,14 +174,24 @@ def _spare_allowed(rows: int) -> float:
     return max(_SPARE_ROWS, _SPARE_SHARE * rows)
 
 
-def head_disagrees(facts: Facts) -> dict[str, int]:
-    """The vocabulary sizes within the model, if they differ and that made the dry run fail."""
+def _vocabulary_sizes(facts: Facts) -> dict[str, int]:
     model = facts.model
     if not (model and model.tokens and model.head):
         return {}
     sizes = {model.tokens.name: model.tokens.rows, **model.head_sizes}
-    if model.vocab_size is not None:
-        sizes["config.vocab_size"] = model.vocab_size
+    return sizes | ({} if model.vocab_size is None else {"config.vocab_size": model.vocab_size})
+
+
+def _raised_by_sizes(facts: Facts, failure: Failure) -> object:
+    named = any(str(size) in failure.text for size in _vocabulary_sizes(facts).values())
+    return named or bad_index("label")(facts, failure)
+
+
+def head_disagrees(facts: Facts) -> dict[str, int]:
+    """The vocabulary sizes within the model, if they differ and that made the dry run fail."""
+    model, sizes = facts.model, _vocabulary_sizes(facts)
+    if not (model and model.tokens and model.head):
+        return {}
     named = any(str(size) in each.text for size in sizes.values() for each in facts.failures)
     beyond_head = any(
         use.kind == "label" and use.rows == model.head.rows <= id_ < model.tokens.rows
@@ -191,7 +206,8 @@ def head_disagrees(facts: Facts) -> dict[str, int]:
     "output-size-mismatch",
     view="Embeddings",
     needs=lambda facts: facts.model and facts.model.head and facts.dry_runs,
-    crashes=True,
+    shown=lambda facts: len(set(_vocabulary_sizes(facts).values())) == 1,
+    explains=_raised_by_sizes,
 )
 def output_size(facts: Facts) -> Iterator[Finding]:
     if not (sizes := head_disagrees(facts)):
@@ -212,10 +228,11 @@ def output_size(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "the rows of new tokens can be trained",
+    "no new token in the batches that ran has a frozen row",
     "new-token-rows-frozen",
     view="Embeddings",
     needs=lambda facts: _has_vocabulary(facts) and facts.training_runs and means_to_train(facts),
+    rests_on=FORWARD_PASS.only(lambda facts: facts.tokenizer and facts.tokenizer.added),
 )
 def new_rows(facts: Facts) -> Iterator[Finding]:
     model, tokenizer = facts.model, facts.tokenizer

@@ -4,7 +4,7 @@ Every use of a private member of transformers or `datasets`, and every differenc
 their versions, lives in this package.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from trainlab.facts.setup import Names
+from trainlab.sandbox.process_state import random_state_kept
+from trainlab.sandbox.silence import silence
+from trainlab.sandbox.snapshot import Snapshot
 from trainlab.simulated_gpu import on_this_thread
-from trainlab.subject.silence import silence
-from trainlab.subject.snapshot import Snapshot, random_state_kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +32,20 @@ class Subject:
     step: Callable[[Any], Any] | None = None
     run_dir: Path | None = None  # only as given: a Trainer's own is `trainer.args.output_dir`
     names: Names = field(default_factory=Names)
-    replayed: bool = False  # from a traceback, where data with no loader is a list of batches
+    asked: bool = True  # by `check` or `lab`, so that set-up calls of the user's may run
+    batched: bool = False  # data with no loader is a list of batches, as in a traceback
+    variables: Mapping[str, object] = field(default_factory=dict)  # that a step from frames reads
     predicts: bool = False  # `trainer.predict` is what the user ran
 
-    def snapshot(self) -> Snapshot:
+    def roots(self) -> dict[str, object]:
+        """Where every path to the user's objects starts."""
         kinds = ("model", "optimizer", "step", "collate_fn", "trainer", "data", "eval_data")
-        return Snapshot({getattr(self.names, kind): getattr(self, kind) for kind in kinds})
+        roots = dict(self.variables)
+        for kind in (*kinds, "tokenizer"):
+            name, thing = getattr(self.names, kind), getattr(self, kind)
+            if thing is not None and roots.setdefault(name, thing) is not thing:
+                roots[f"the {kind}"] = thing
+        return roots
 
     def change(self, repair: Callable[["Subject"], None]) -> Callable[[], None]:
         """Make a repair, all or nothing, and return the function that takes it back.
@@ -45,7 +54,7 @@ class Subject:
         `requires_grad`. So a repair rebinds (`weight.data = new`) and never writes in place.
         """
         with on_this_thread(), random_state_kept(), silence():
-            before = self.snapshot()
+            before = Snapshot(self.roots().values())
             try:
                 repair(self)
             except BaseException:

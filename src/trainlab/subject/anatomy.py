@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainlab.subject.reach import reach
+from trainlab.sandbox.object_graph import reach
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -14,7 +14,7 @@ PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile` and the data-parallel wrappers."""
     inner = model.module if isinstance(model, PARALLEL_WRAPPERS) else None
-    inner = model._modules.get("_orig_mod", inner)
+    inner = dict(model.named_children()).get("_orig_mod", inner)
     return model if inner is None else unwrapped(inner)
 
 
@@ -24,7 +24,17 @@ def base_of(model: Any) -> Any:
 
 
 def forward_parameters(model: nn.Module) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(base_of(model).forward).parameters)
+    forward = base_of(model).forward
+    if schema := getattr(forward, "schema", None):  # TorchScript
+        return {x.name: _scripted_parameter(x) for x in schema.arguments[1:]}
+    return dict(inspect.signature(forward).parameters)
+
+
+def _scripted_parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    return inspect.Parameter(
+        argument.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default
+    )
 
 
 def token_table(model: Any) -> Any:
@@ -59,7 +69,8 @@ def row_count(layer: Any) -> int:
     weight = layer.weight
     if type(weight) is nn.Parameter and weight.ndim == 2 and weight.numel():
         return len(weight)
-    return getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", len(weight))
+    rows = getattr(layer, "num_embeddings", None) or getattr(layer, "out_features", None)
+    return rows or len(weight)
 
 
 def unregistered_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -15,7 +15,7 @@ def arguments_of(trainer: Any) -> Arguments:
     from transformers import EarlyStoppingCallback
 
     args, callbacks = trainer.args, trainer.callback_handler.callbacks
-    total = _total_steps(trainer)
+    total = total_steps(trainer)
     resume = args.resume_from_checkpoint
     return Arguments(
         output_dir=str(args.output_dir),
@@ -73,7 +73,7 @@ def _interval(steps: float | None, total: int | None) -> float | None:
     return math.ceil(steps * total) if steps and steps < 1 and total else steps
 
 
-def _total_steps(trainer: Any) -> int | None:
+def total_steps(trainer: Any) -> int | None:
     args = trainer.args
     if args.max_steps > 0:
         return int(args.max_steps)

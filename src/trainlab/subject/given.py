@@ -14,9 +14,10 @@ import transformers
 from torch.utils.data import DataLoader
 
 from trainlab.facts.setup import Names
-from trainlab.source import is_library, outward
+from trainlab.sandbox.object_graph import reach
+from trainlab.source import is_library, is_users, outward
 from trainlab.subject import Subject, anatomy
-from trainlab.subject.reach import reach
+from trainlab.subject.rows import EmptyData
 from trainlab.subject.run_folder import locate
 
 EXPECTED = {
@@ -38,7 +39,9 @@ class Given:
 
     objects: Mapping[str, Any]
     variables: Mapping[str, str] = field(default_factory=dict)
-    replayed: bool = False
+    asked: bool = True
+    batched: bool = False
+    step_reads: Mapping[str, object] = field(default_factory=dict)  # for a step made from frames
     predicts: bool = False
 
     def subject(self) -> Subject:
@@ -54,7 +57,9 @@ class Given:
             **live,
             run_dir=self.objects.get("run_dir"),
             names=dataclasses.replace(names, **self._through_trainer(found)),
-            replayed=self.replayed,
+            asked=self.asked,
+            batched=self.batched,
+            variables=self.step_reads,
             predicts=self.predicts,
         )
 
@@ -206,8 +211,9 @@ def _require_rows(path: str, data: Any) -> None:
                 _require_rows(f"{path}[{name!r}]", split)
         return
     rows: Any = data.dataset if isinstance(data, DataLoader) else data
-    if hasattr(type(rows), "__len__") and len(rows) == 0:
-        raise ValueError(f"{path} is empty: it has no rows to check or to train on.")
+    # The user's own `__len__` runs only in the sandbox, where `split_of` asks the same.
+    if hasattr(type(rows), "__len__") and not is_users(type(rows)) and len(rows) == 0:
+        raise EmptyData(path)
 
 
 def _completed(objects: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
@@ -235,12 +241,15 @@ def _completed(objects: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
         if isinstance(thing, transformers.PreTrainedTokenizerBase):
             found["tokenizer"] = (path, thing)
             break
-    if "model" not in found and "step" in found:
-        reached = reach({"step": objects["step"]})
-        models = [(path, x) for path, x in reached if isinstance(x, torch.nn.Module)]
-        if models:
-            found["model"] = max(models, key=lambda named: _trainable(named[1]))
+    if "model" not in found and (model := likeliest_model({"step": objects.get("step")})):
+        found["model"] = model
     return [(kind, path, thing) for kind, (path, thing) in found.items()]
+
+
+def likeliest_model(roots: Mapping[str, object]) -> tuple[str, torch.nn.Module] | None:
+    """The module with the most to train among those that `roots` lead to, and its path."""
+    models = [(path, x) for path, x in reach(roots) if isinstance(x, torch.nn.Module)]
+    return max(models, key=lambda named: _trainable(named[1]), default=None)
 
 
 def _trainable(model: torch.nn.Module) -> int:

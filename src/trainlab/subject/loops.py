@@ -33,8 +33,6 @@ def require_runnable(subject: Subject) -> None:
         return
     if anatomy.is_sharded(model) or (subject.trainer and trainer.is_sharded(subject.trainer)):
         raise CannotCheck("under FSDP or DeepSpeed a step needs every process")
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise CannotCheck("it would initialise the lazy modules: call the model once, then check")
     offloaded = anatomy.offloaded_modules(model)
     for name, weight in model.named_parameters():
         if weight.is_meta and not name.startswith(offloaded):

@@ -2,25 +2,37 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
 
+from trainlab.sandbox.object_graph import reach
+from trainlab.sandbox.workers import become_worker
 from trainlab.skipping import CannotCheck
 from trainlab.subject.fields import map_tensors
-from trainlab.subject.reach import reach
 
 _READ_TOGETHER = 64
 _LONG_LIST = 1000
 
 
+class EmptyData(ValueError):
+    def __init__(self, variable: str) -> None:
+        super().__init__(f"{variable} is empty: it has no rows to check or to train on.")
+
+
+class Workers(NamedTuple):
+    """A loader's worker processes. trainlab starts none, and reads as the only one would."""
+
+    initialise: Callable[[int], None] | None = None
+
+
 class Table:
     """A dataset with random access."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, workers: Workers | None = None) -> None:
+        self.dataset, self._workers = dataset, workers
         self.count: int | None = len(dataset)
 
     def fetch(self, indices: Sequence[int]) -> list[Any]:
@@ -28,7 +40,7 @@ class Table:
         return [map_tensors(torch.clone, row) for row in self._read(indices)]
 
     def __iter__(self) -> Iterator[Any]:
-        rows = range(len(self.dataset))
+        rows = range(len(_as_read(self.dataset, self._workers)))
         for start in rows[::_READ_TOGETHER]:
             indices = rows[start : start + _READ_TOGETHER]
             if hasattr(self.dataset, "__getitems__"):
@@ -40,6 +52,7 @@ class Table:
             yield from (self.dataset[index] for index in indices)
 
     def _read(self, indices: Sequence[int]) -> list[Any]:
+        _as_read(self.dataset, self._workers)
         if together := getattr(self.dataset, "__getitems__", None):
             return together(list(indices))
         return [self.dataset[index] for index in indices]
@@ -50,8 +63,8 @@ class Stream:
 
     count: int | None = None
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, workers: Workers | None = None) -> None:
+        self.dataset, self._workers = dataset, workers
 
     def fetch(self, indices: Sequence[int]) -> list[Any]:
         """Those of these rows that the stream has."""
@@ -61,7 +74,7 @@ class Stream:
         return [map_tensors(torch.clone, found[index]) for index in indices if index in found]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.copy())
+        return iter(_as_read(self.copy(), self._workers))
 
     def copy(self) -> Any:
         try:
@@ -83,8 +96,14 @@ class Stream:
         return shared
 
 
-def rows_of(dataset: Any) -> Table | Stream:
+def _as_read(dataset: Any, workers: Workers | None) -> Any:
+    if workers is not None:
+        become_worker(dataset, workers.initialise)
+    return dataset
+
+
+def rows_of(dataset: Any, workers: Workers | None = None) -> Table | Stream:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if indexed and not isinstance(dataset, IterableDataset):
-        return Table(dataset)
-    return Stream(dataset)
+        return Table(dataset, workers)
+    return Stream(dataset, workers)

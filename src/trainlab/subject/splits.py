@@ -2,9 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import multiprocessing
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -14,12 +14,13 @@ from torch.utils import data as torch_data
 
 from trainlab.subject import Subject, trainer
 from trainlab.subject.fields import BARE, fields_of, map_tensors, numbers_in
-from trainlab.subject.rows import Stream, Table, rows_of
+from trainlab.subject.rows import EmptyData, Stream, Table, Workers, rows_of
 
 Batch = tuple[int, ...]  # row numbers
 
 _ASSUMED_BATCH_SIZE = 4  # with a `collate_fn` and no loader
-_MOST_SAMPLED_BATCHES = 100_000
+# A sampler of the user's own may be endless, or slow.
+_MOST_SAMPLED_ROWS, _MOST_SAMPLED_EPOCHS, _SAMPLING_SECONDS = 1_000_000, 20, 2.0
 _FREE_SAMPLERS = (
     torch_data.RandomSampler,
     torch_data.WeightedRandomSampler,
@@ -42,6 +43,7 @@ class Split:
     shuffled: bool = False  # any rows can meet in a batch
     drop_last: bool = False
     sampled: tuple[Batch, ...] = field(default=(), repr=False)  # by a sampler of the user's own
+    sampled_all: bool = True  # that sampler came to its end
     loader: Any = None  # the user's DataLoader
     kept_columns: list[str] | None = None  # None unless Trainer drops the others
 
@@ -101,15 +103,24 @@ def datasets_of(subject: Subject) -> Iterator[tuple[str, bool | None, str, Any]]
 
 def split_of(subject: Subject, name: str, training: bool, variable: str, data: Any) -> Split:
     """Call this inside a rehearsal: it runs the user's samplers and `get_train_dataloader`."""
+    split = _split_of(subject, name, training, variable, data)
+    if split.rows.count == 0 and subject.asked:
+        raise EmptyData(variable)
+    return split
+
+
+def _split_of(subject: Subject, name: str, training: bool, variable: str, data: Any) -> Split:
     split = functools.partial(Split, name, training)
     if isinstance(data, torch_data.DataLoader):
-        return split(f"{variable}.dataset", data.dataset, loader=data, **_batching(data))
-    if subject.replayed and (subject.trainer is None or training):
+        workers = Workers(data.worker_init_fn) if data.num_workers else None
+        return split(f"{variable}.dataset", data.dataset, loader=data, **_batching(data, workers))
+    if subject.batched and (subject.trainer is None or training):
         return split(variable, data, rows_of(data), operator.itemgetter(0), size_known=True)
     if subject.trainer is not None:
         make_loader = trainer.train_loader if training else trainer.eval_loader
         try:
-            batching = _batching(make_loader(subject.trainer, data))
+            workers = Workers() if trainer.has_workers(subject.trainer) else None
+            batching = _batching(make_loader(subject.trainer, data), workers)
         except Exception as error:  # noqa: BLE001  The dry run raises it again, and reports it.
             collate = functools.partial(_raise, error)
             batching = {"rows": rows_of(data), "collate": collate, "collator": subject.collate_fn}
@@ -123,7 +134,7 @@ def cpu_only_for(subject: Subject, split: Split) -> str | None:
     """The setting with which the loader cannot hand over batches that are on a GPU."""
     if split.loader is not None and not hasattr(split.loader, "device"):
         prefix, settings = "", vars(split.loader)
-    elif subject.trainer is not None and not subject.replayed:
+    elif subject.trainer is not None and not subject.batched:
         prefix, settings = "dataloader_", vars(subject.trainer.args)
     else:
         return None
@@ -137,7 +148,7 @@ def _raise(error: Exception, _: object) -> NoReturn:
     raise error
 
 
-def _batching(loader: Any) -> dict[str, Any]:
+def _batching(loader: Any, workers: Workers | None) -> dict[str, Any]:
     def collate(rows: list[Any]) -> Any:
         batch = loader.collate_fn(rows if batches is not None else rows[0])
         if device := getattr(loader, "device", None):  # of a loader that accelerate prepared
@@ -146,7 +157,7 @@ def _batching(loader: Any) -> dict[str, Any]:
         return batch
 
     batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    rows = rows_of(loader.dataset)
+    rows = rows_of(loader.dataset, workers)
     settings = {
         "rows": rows,
         "collate": collate,
@@ -161,10 +172,22 @@ def _batching(loader: Any) -> dict[str, Any]:
             return settings
         if isinstance(batches.sampler, _FREE_SAMPLERS):
             return settings | {"shuffled": True}
-    sampled = tuple(
-        tuple(map(int, batch)) for batch in itertools.islice(batches, _MOST_SAMPLED_BATCHES)
-    )
-    return settings | {"sampled": sampled, "batch_size": max(map(len, sampled), default=1)}
+    sampled, sampled_all = _sample(batches, rows.count)
+    size = max(map(len, sampled), default=1)
+    return settings | {"sampled": sampled, "sampled_all": sampled_all, "batch_size": size}
+
+
+def _sample(batches: Iterable[Iterable[int]], rows: int | None) -> tuple[tuple[Batch, ...], bool]:
+    """A sampler's first batches, and whether they are all that it has."""
+    room = min(_MOST_SAMPLED_ROWS, _MOST_SAMPLED_EPOCHS * max(rows or 0, 500))
+    deadline = time.monotonic() + _SAMPLING_SECONDS
+    sampled: list[Batch] = []
+    for batch in batches:
+        if sampled and (room <= 0 or time.monotonic() > deadline):
+            return tuple(sampled), False
+        sampled.append(tuple(map(int, batch)))
+        room -= len(sampled[-1]) or 1
+    return tuple(sampled), True
 
 
 def batch_of_one(rows: list[Any], *, add_axis: bool | None = None) -> Any:

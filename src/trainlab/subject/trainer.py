@@ -1,6 +1,8 @@
 """Run parts of a Trainer outside `train()`. Call these only inside a rehearsal."""
 
+import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +14,9 @@ from torch.utils.data import DataLoader
 from transformers import trainer_utils
 from transformers.trainer_callback import CallbackHandler
 
+from trainlab.sandbox.tensors import idle_if_costly
 from trainlab.source import is_users
+from trainlab.subject.checkpoint_arguments import total_steps
 from trainlab.subject.fields import map_tensors
 
 _QUIET_ARGUMENTS = {
@@ -64,6 +68,7 @@ class LoneAccelerator:
 def isolate(trainer: Any) -> None:
     """Cut the Trainer off from its callbacks, logs, workers and other processes."""
     args = trainer.args = copy.copy(trainer.args)
+    args.workers_when_training = args.dataloader_num_workers
     vars(args).update({key: value for key, value in _QUIET_ARGUMENTS.items() if key in vars(args)})
     args._n_gpu = min(args._n_gpu, 1)
     trainer.accelerator = LoneAccelerator(trainer.accelerator)
@@ -73,6 +78,43 @@ def isolate(trainer: Any) -> None:
     trainer.log = lambda *_, **__: None
     trainer.current_gradient_accumulation_steps = 1
     vars(trainer).pop("_eval_dataloaders", None)
+
+
+def has_workers(trainer: Any) -> bool:
+    """Whether its loaders had workers before it was isolated."""
+    return bool(trainer.args.workers_when_training)
+
+
+def users_callbacks(trainer: Any) -> list[Any]:
+    """Those that the user wrote, other than subclasses of a logging or upload integration."""
+
+    def integrates(callback: Any) -> bool:
+        homes = (cls.__module__ for cls in type(callback).__mro__)
+        return any(home.startswith("transformers.integrations") for home in homes)
+
+    callbacks = trainer.callback_handler.callbacks
+    return [each for each in callbacks if is_users(type(each)) and not integrates(each)]
+
+
+def begin_training(trainer: Any, callbacks: list[Any]) -> None:
+    """Make the state and the optimizer, and tell these callbacks, as `train()` does first."""
+    args, state = trainer.args, trainer.state
+    if state.max_steps or not (steps := total_steps(trainer)):
+        return  # it has been set up by a run of its own, or has nothing to train on
+    state.compute_steps(args, steps)
+    state.max_steps, state.num_train_epochs = steps, math.ceil(args.num_train_epochs)
+    state.epoch, state.train_batch_size = 0, args.train_batch_size
+    if not (callbacks or is_users(type(trainer)) or trainer.compute_loss_func):
+        return  # no code of the user's can ask for the rest
+    trainer.create_optimizer_and_scheduler(steps)
+    idle_if_costly(trainer.optimizer)
+    parts = (trainer.model, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler)
+    handler = CallbackHandler(callbacks, *parts)
+    if callbacks:
+        with contextlib.suppress(Exception):  # The dry run raises it again, and reports it.
+            handler.train_dataloader = trainer.get_train_dataloader()
+    for event in (handler.on_train_begin, handler.on_epoch_begin, handler.on_step_begin):
+        trainer.control = event(args, state, trainer.control)
 
 
 def warm_up(trainer: Any, training: bool) -> None:

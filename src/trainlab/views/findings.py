@@ -8,7 +8,7 @@ from markupsafe import Markup
 from trainlab.facts import Facts
 from trainlab.facts.data import FAILING, Data
 from trainlab.finding import Finding
-from trainlab.skipping import Skipped
+from trainlab.skipping import Check, Skipped, mostly_skipped
 from trainlab.views.templating import fill
 from trainlab.wording import counted, listed
 
@@ -24,13 +24,15 @@ def card_text(finding: Finding) -> Markup:
 
 def coverage(
     findings: Sequence[Finding],
-    passed: Sequence[str],
+    checks: Sequence[Check],
     skipped: Sequence[Skipped],
     *,
     verdict: bool = True,
 ) -> Markup:
     quiet = verdict and all(finding.severity == "note" for finding in findings)
-    return fill("coverage", quiet=quiet, passed=passed, skipped=skipped)
+    passed = [each.check for each in checks if each.outcome == "passed"]
+    thin = mostly_skipped(checks) is not None
+    return fill("coverage", quiet=quiet, thin=thin, passed=passed, skipped=skipped)
 
 
 def outcome(title: str, target: Finding | None, after: Sequence[Finding] | None) -> Markup:
@@ -52,7 +54,7 @@ def persists(target: Finding | None, after: Iterable[Finding]) -> bool:
     )
 
 
-def heading(facts: Facts, seconds: float) -> Markup:
+def heading(facts: Facts, seconds: float, checks: Sequence[Check] = ()) -> Markup:
     """One line on what was checked."""
     details = [_extent(data) for data in facts.data[:3]]
     if facts.devices and facts.devices.of_model:
@@ -61,7 +63,8 @@ def heading(facts: Facts, seconds: float) -> Markup:
         details.append(f"step {facts.run.step:,}")
     details.append(f"checked in {seconds:.1f} s")
     simulated = facts.devices is not None and facts.devices.simulated
-    return fill("heading", title=_title(facts), details=details, simulated=simulated)
+    caveat = mostly_skipped(checks)
+    return fill("heading", title=_title(facts), details=details, simulated=simulated, caveat=caveat)
 
 
 def _title(facts: Facts) -> str:

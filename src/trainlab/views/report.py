@@ -39,9 +39,9 @@ def render(report: "Report", *, page: bool) -> str:
     fragment = fill(
         "report",
         style=stylesheet("views"),
-        heading=findings.heading(facts, report._seconds),
+        heading=findings.heading(facts, report._seconds, report._checks),
         cards=findings.cards(report.findings),
-        coverage=findings.coverage(report.findings, report._passed, report.skipped),
+        coverage=findings.coverage(report.findings, report._checks, report.skipped),
         pictures=pictures(report),
     )
     return str(fill("page", fragment=fragment) if page else fragment)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from trainlab.facts.trace import Lookup
+from trainlab.sandbox import Sandbox
 from trainlab.subject.fields import fields_of, is_readable, numbers_in
 
 INDEX_TYPES = (torch.int64, torch.int32)
@@ -115,13 +116,15 @@ def _row_of(batch: Batch, field: str, example: int) -> int | None:
 def _stored_rows(batch: Batch) -> dict[int, dict[str, np.ndarray]]:
     rows = [int(row) for row in batch.rows or () if isinstance(row, numbers.Integral)]
     try:
-        fields = {row: fields_of(batch.dataset[row]) for row in rows}
+        with Sandbox({"dataset": batch.dataset}) as sandbox, sandbox.run():
+            return {row: _numbers_of(batch.dataset[row]) for row in rows}
     except Exception:  # noqa: BLE001  Some datasets can be read only by a worker, or in batches.
         return {}
-    return {
-        row: {name: x for name, part in parts.items() if (x := numbers_in(part)) is not None}
-        for row, parts in fields.items()
-    }
+
+
+def _numbers_of(row: Any) -> dict[str, np.ndarray]:
+    arrays = {name: numbers_in(part) for name, part in fields_of(row).items()}
+    return {name: array.copy() for name, array in arrays.items() if array is not None}
 
 
 def _holds(columns: Mapping[str, np.ndarray], field: str, value: int) -> bool:

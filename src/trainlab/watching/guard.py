@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainlab import sandbox
 from trainlab.facts.trace import Lookup
+from trainlab.finding import TrainingStopped
 from trainlab.probes.failures import is_out_of_memory
 from trainlab.simulated_gpu import is_simulating
 from trainlab.simulated_gpu.stand_ins.patch import Patch
@@ -22,7 +24,7 @@ from trainlab.subject.fields import is_readable
 from trainlab.watching import batches, culprit, suspicion, taps
 from trainlab.watching.bands import Bands
 from trainlab.watching.batches import Batch
-from trainlab.watching.monitor import Monitor, TrainingStopped, is_probing
+from trainlab.watching.monitor import Monitor
 
 _ALERT_STEPS = 2  # Accelerate reads one batch ahead, so a batch may be for the step after this
 _MOST_SUSPECTS = 32
@@ -55,7 +57,7 @@ class Guard:
     ) -> None:
         """Rehearse a pass whose fault no tap would see: in a graph, a `gather` or a slice."""
         __tracebackhide__ = True
-        if (self.alert or not self._suspects) and not is_probing():
+        if (self.alert or not self._suspects) and not sandbox.is_running():
             self._spared(self._screen)(model, forward, inputs)
 
     def after_failure(
@@ -124,7 +126,7 @@ class Guard:
             self._stop(lookup, batch.ids.get(lookup.field or ""), batch)
 
     def _stop(self, lookup: Lookup, seen: np.ndarray | None, last_resort: Batch) -> None:
-        if is_probing():
+        if sandbox.is_running():
             return
         step, training = self._monitor.history.step, torch.is_grad_enabled()
         moment = f"at step {step + 1:,}" if training else f"in evaluation after step {step:,}"
@@ -135,4 +137,4 @@ class Guard:
             # The loop may catch this and go on to the next batch, which may be as bad.
             self._loaded.forget()
             self._entered.forget()
-            raise TrainingStopped(f"trainlab stopped the run {moment}.\n\n{told}")
+            raise TrainingStopped(f"trainlab stopped the run {moment}.\n\n{told}", told)

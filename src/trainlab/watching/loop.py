@@ -11,13 +11,14 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from trainlab import sandbox
 from trainlab.simulated_gpu.stand_ins.patch import applied
 from trainlab.subject import Subject, anatomy
 from trainlab.subject.fields import is_readable
 from trainlab.watching import suspicion, taps
 from trainlab.watching.batches import Batch
 from trainlab.watching.guard import Guard
-from trainlab.watching.monitor import Monitor, is_probing
+from trainlab.watching.monitor import Monitor
 
 
 @contextlib.contextmanager
@@ -72,7 +73,7 @@ class _Steps:
         if loss is self._last_loss():
             return
         unscaled, self._unscaled, self._last_loss = self._unscaled, None, weakref.ref(loss)
-        if is_probing() or not is_readable(loss) or taps.is_capturing(loss):
+        if sandbox.is_running() or not is_readable(loss) or taps.is_capturing(loss):
             return
         if loss.numel() == 1:
             self._monitor.history.add_loss(loss if unscaled is None else unscaled)
@@ -85,7 +86,7 @@ class _Steps:
             self._end_step()
 
     def _end_step(self) -> None:
-        if not self._begun or is_probing():
+        if not self._begun or sandbox.is_running():
             return
         if not self._has_optimizer:
             self._has_optimizer = True

@@ -2,24 +2,21 @@
 
 import dataclasses
 import itertools
-import sys
 import traceback
 from collections.abc import Callable, Container, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainlab import probes, rules
+from trainlab import rules
 from trainlab.facts import Facts
 from trainlab.facts.checkpoints import Curve, Run
-from trainlab.finding import SEVERITIES, Finding
+from trainlab.finding import SEVERITIES, Finding, TrainingStopped
 from trainlab.probes.failures import is_out_of_memory
 from trainlab.report import Report
 from trainlab.rules.rule import finding
 from trainlab.simulated_gpu import is_simulating
-from trainlab.skipping import CannotCheck, Skipped
-from trainlab.source import outward
+from trainlab.skipping import CannotCheck, Check, Skipped
 from trainlab.subject import processes
 from trainlab.views.live import Moment, Status
 from trainlab.watching import outlet
@@ -28,18 +25,8 @@ from trainlab.watching.pace import Pace
 from trainlab.wording import clipped
 
 _SECONDS_BETWEEN_DRAWINGS = 1.0
-_PROBES = str(Path(probes.__file__).parent)
 
 _serials = itertools.count()  # the same on every rank, as each runs the same script
-
-
-class TrainingStopped(RuntimeError):
-    """The guard met an index that its table does not have."""
-
-
-def is_probing() -> bool:
-    """Whether the caller is part of a dry run, which is no step of the user's training."""
-    return any(x.f_code.co_filename.startswith(_PROBES) for x in outward(sys._getframe()))
 
 
 class Monitor:
@@ -62,8 +49,8 @@ class Monitor:
         self.spared("the curves", self._read)(wait=True)
         findings = self._all_findings()
         read = self.history.non_finite is None and self.history.loss() is not None
-        passed = ["every loss so far is finite"] if read else []
-        return Report(findings, self._skipped.values(), Facts(run=self._whole_run()), passed)
+        checks = [Check("every loss so far is finite", "passed")] if read else []
+        return Report(findings, self._skipped.values(), Facts(run=self._whole_run()), checks)
 
     def begin(self, step: int = 0, max_steps: int | None = None) -> None:
         """Start a run's curves. The findings of an earlier run in the same block stay."""

@@ -4,6 +4,7 @@ A suspicion rests on the usual names of fields and tables, so it never stops a r
 more than its `max_position_embeddings`, and a multimodal model swaps placeholder ids out.
 """
 
+import dataclasses
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -55,12 +56,10 @@ def rehearse(
     if not all(isinstance(part, _PLAIN) for part in fields_of(inputs).values()):
         return None  # a cache, for one, would remember the rehearsal
     loops.require_runnable(subject)
-    try:
-        with processes.alone(), rehearsal(subject) as snapshot, torch.no_grad():
-            copies = map_tensors(torch.clone, inputs)
-            tracer = Tracer(subject, snapshot)
-            tracer.feed(copies)
-            trace = tracer.traced(lambda: forward(copies))
-    finally:
-        torch.clear_autocast_cache()  # or the real step would reuse casts that have no gradient
+    unasked = dataclasses.replace(subject, asked=False)
+    with processes.alone(), rehearsal(unasked), torch.no_grad():
+        copies = map_tensors(torch.clone, inputs)
+        tracer = Tracer(subject)
+        tracer.feed(copies)
+        trace = tracer.traced(lambda: forward(copies))
     return next((lookup for lookup in trace.lookups if lookup.bad), None)

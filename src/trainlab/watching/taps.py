@@ -15,8 +15,8 @@ from torch.jit._builtins import _get_builtin_table
 from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 from transformers import BatchEncoding, BatchFeature
 
+from trainlab.finding import TrainingStopped
 from trainlab.simulated_gpu.stand_ins.patch import Patch
-from trainlab.watching.monitor import TrainingStopped
 
 Listener: TypeAlias = Callable[..., None]
 

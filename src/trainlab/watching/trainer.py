@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from trainlab import sandbox
 from trainlab.probes.checkpoints import probe_run
 from trainlab.simulated_gpu.stand_ins.patch import Patch, applied
 from trainlab.subject import Subject, processes
@@ -17,7 +18,7 @@ from trainlab.subject.fields import is_readable
 from trainlab.subject.given import Given
 from trainlab.subject.trainer import is_sharded
 from trainlab.watching.guard import Guard
-from trainlab.watching.monitor import Monitor, is_probing
+from trainlab.watching.monitor import Monitor
 from trainlab.watching.pace import Pace
 
 SHARDED = ("rehearsals", "under FSDP or DeepSpeed a step needs every process")
@@ -95,7 +96,7 @@ class TrainerWatch(transformers.TrainerCallback):
 
     def _guarded(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if self._tapped or is_probing():
+        if self._tapped or sandbox.is_running():
             return method(*args, **kwargs)
         self._tapped = True
         try:
@@ -111,7 +112,7 @@ class TrainerWatch(transformers.TrainerCallback):
         __tracebackhide__ = True
         loss = self._guarded(method, *args, **kwargs)
         scalar = isinstance(loss, torch.Tensor) and is_readable(loss) and loss.numel() == 1
-        if scalar and not is_probing():
+        if scalar and not sandbox.is_running():
             self._monitor.history.add_loss(loss)
         return loss
 

@@ -65,7 +65,9 @@ class Screen:
     def _start_over(self) -> None:
         """Show a new diagnosis."""
         diagnosis = self.session.diagnosis
-        self._heading.value = findings.heading(diagnosis.facts, diagnosis.report._seconds)
+        self._heading.value = findings.heading(
+            diagnosis.facts, diagnosis.report._seconds, diagnosis.report._checks
+        )
         for view in [self._alone] if self._alone else PANES:
             if view != "Findings":
                 self._tabs.badge(view, self._findings_of(view))

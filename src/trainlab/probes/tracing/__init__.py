@@ -7,21 +7,20 @@ add to positions. A `TorchFunctionMode` sees them all.
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from trainlab.facts.trace import Failure, LossCall, Operand, Stage, Trace, Weight
+from trainlab.facts.trace import Failure, LossCall, Operand, Stage, Trace
 from trainlab.probes import failures
 from trainlab.probes.tracing import calls, cuts, events, gradients, lookups, losses, stepping
-from trainlab.probes.tracing.provenance import Provenance
+from trainlab.probes.tracing.provenance import REARRANGE, Provenance
+from trainlab.sandbox.object_graph import Parts
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
 from trainlab.subject.fields import describe, fields_of, tensors_in
-from trainlab.subject.snapshot import Snapshot
 
 _MOST_LOSSES = 64
 
@@ -42,23 +41,22 @@ class _Raised(NamedTuple):
 class Tracer(TorchFunctionMode):
     """With `hunt`, every result is read, to find where the first NaN or infinity appears."""
 
-    def __init__(self, subject: Subject, snapshot: Snapshot, *, hunt: bool = False) -> None:
+    def __init__(self, subject: Subject, *, hunt: bool = False) -> None:
         super().__init__()
         self.stage: Stage = "the forward pass"
-        self.went_backward = False
-        self.awaits_backward = False  # a weight has entered a graph since the last backward pass
-        self.carried: dict[str, None] = {}
+        self.parts = Parts(subject.roots())
+        self.gradients = gradients.Gradients(subject, self.parts)
+        self.stepping = stepping.Stepping(subject.optimizer, self.gradients)
+        self._carried: dict[str, None] = {}
         self._keeps_graph = False  # an older one is in use, which the user's next step may need
-        self._subject, self._snapshot = subject, snapshot
-        self._provenance = Provenance(subject, snapshot)
+        self._first_step = True
+        self._provenance = Provenance(subject, self.parts)
         self._lookups = lookups.Lookups(subject, self._provenance)
         self._events = events.Events(self._provenance, hunt)
         self._losses: list[LossCall] = []
         self._loss: torch.Tensor | None = None
         self._calls = calls.Calls(subject.model, self._provenance)
-        self.stepping = stepping.Stepping(subject)
-        self._weights: tuple[Weight, ...] = ()
-        self._used: set[int] = set()
+        self._read: set[str] = set()
         self._devices: set[str] = set()
         self._raised: _Raised | None = None
 
@@ -71,13 +69,19 @@ class Tracer(TorchFunctionMode):
         self._lookups.shapes = {name: tensor.shape for name, tensor in tensors.items()}
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        self._loss = loss.detach()
+        if self._first_step:  # a later one has weights that the user's model does not have yet
+            self._loss = loss.detach()
+
+    def begin_second_step(self, carried: Iterable[str]) -> None:
+        """`carried` are the paths of the tensors that still hold the first step's graph."""
+        self._first_step, self._carried = False, dict.fromkeys(carried)
+        self.gradients.begin_step()
 
     def traced(self, work: Callable[[], object]) -> Trace:
         """Run the user's code, and report what it did, whether or not it raised."""
         failure, stopped = None, False
         try:
-            with register_optimizer_step_pre_hook(self.stepping.note), self:
+            with self:
                 work()
         except _OwnFault as fault:
             raise fault.args[0] from None
@@ -104,13 +108,16 @@ class Tracer(TorchFunctionMode):
             broadcasts=tuple(self._events.broadcasts),
             time_first=tuple(self._events.time_first),
             overwrites=tuple(self._events.overwrites),
+            read=frozenset(self._read),
+            stepped=self.stepping.stepped,
             idle_steps=self.stepping.idle,
             piles_up=self.stepping.piles_up,
             new_layers=self._events.new_layers(failed=failure is not None),
-            carried=tuple(self.carried),
+            carried=tuple(self._carried),
             non_finite=self._events.non_finite,
             half_precision=self._events.half_precision,
-            weights=self._weights,
+            weights=self.gradients.weights,
+            trains_others=self.gradients.beyond_model,
             devices=frozenset(self._devices),
             failure=failure,
         )
@@ -124,10 +131,14 @@ class Tracer(TorchFunctionMode):
             name = func.__self__.__name__
             if name not in ("data", "T", "mT"):
                 return func(*args, **kwargs)
+        if name == "__set__" and func.__self__.__name__ == "data":
+            self.gradients.applied |= isinstance(args[0], torch.nn.Parameter)
         if name == "_set_grad_enabled":
             self._events.cuts.note_switch(self._events.event(name, sys._getframe(1)))
         if name == "backward":
             return self._backward(func, args, kwargs)
+        if func is torch.autograd.grad:
+            return self._grad(args, kwargs)
         if name in lookups.OPERATIONS or name in losses.OPERATIONS:
             args, kwargs = self._own(self._before, name, args, kwargs)
         try:
@@ -163,37 +174,54 @@ class Tracer(TorchFunctionMode):
         if not outputs and name not in cuts.LEAVE_TORCH:
             return
         inputs = list(tensors_in([*args, *kwargs.values()]))
-        if not self.went_backward:
+        if not self.gradients.computed:
             self._events.note(name, args, kwargs, inputs, outputs, caller)
+        origins = list(map(self._provenance.of, inputs))
         self._provenance.derive(name, args, inputs, outputs)
-        for tensor in inputs:
-            origin = self._provenance.of(tensor)
+        for tensor, origin in zip(inputs, origins, strict=True):
             if origin.resident and origin.learned:
-                self._used.add(id(tensor))
+                self.gradients.used.add(id(tensor))
                 self._devices.add(str(tensor.device))
-                if tensor.requires_grad and any(output.grad_fn for output in outputs):
-                    self.awaits_backward = True
+                self.gradients.applied |= tensor is inputs[0] and _writes_values(name)
             elif origin.resident and origin.root != "parameter" and tensor.grad_fn is not None:
-                self.carried[origin.name] = None
+                self._carried[origin.name] = None
                 self._keeps_graph = True
+            elif origin.root == "batch" and name not in REARRANGE:
+                self._read.add(origin.name)
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        before, self.stage = self.stage, "the backward pass"
-        if not self.went_backward:
-            self.note_loss(next(tensors_in(args)))
-        self.went_backward, self.awaits_backward = True, False
+        losses = list(tensors_in(args[:1]))
+        if losses and not self.gradients.computed:
+            self.note_loss(losses[0])
+        self._own(self.stepping.before_backward)
         try:
-            result = func(*args, **kwargs | ({"retain_graph": True} if self._keeps_graph else {}))
+            with self.gradients.during_backward(losses, _retains(kwargs)):
+                return self._differentiate(func, args, kwargs)
         finally:
-            # Read now: the step may go on to clip or zero them, or to train another part.
-            earlier = {x.name: x for x in self._weights if x.gradient is not None}
-            now = self._own(gradients.weights_of, self._subject, self._snapshot, self._used)
-            self._weights = tuple(earlier.get(weight.name, weight) for weight in now)
+            self._own(self.gradients.read)
+
+    def _grad(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """It is the step's backward pass if it is for weights, and no graph is left for another."""
+        outputs, inputs = (list(tensors_in([part])) for part in args[:2])
+        self.gradients.note_graph(outputs, _retains(kwargs))
+        result = self._differentiate(torch.autograd.grad, args, kwargs)
+        if not _retains(kwargs) and any(isinstance(x, torch.nn.Parameter) for x in inputs):
+            if not self.gradients.computed:
+                self.note_loss(outputs[0])
+            self.gradients.computed = True
+            self._own(self.gradients.note_arrival, inputs, result)
+            self._own(self.gradients.read)
+        return result
+
+    def _differentiate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        before, self.stage = self.stage, "the backward pass"
+        result = func(*args, **kwargs | ({"retain_graph": True} if self._keeps_graph else {}))
         self.stage = before
         return result
 
     def _failure(self, error: Exception) -> Failure:
-        failure = failures.failure_from(error, self.stage)
+        stage = "the optimizer step" if failures.in_optimizer(error) else self.stage
+        failure = failures.failure_from(error, stage)
         raised = self._raised
         if raised is None or raised.error not in (error, error.__cause__):
             return failure
@@ -216,6 +244,15 @@ class Tracer(TorchFunctionMode):
         return dataclasses.replace(
             failure, module=raised.module, operation=raised.operation, operands=marked
         )
+
+
+def _retains(kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+
+
+def _writes_values(name: str) -> bool:
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return in_place or name in ("__setitem__", "__iadd__", "__isub__", "__imul__")
 
 
 def _named_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:

@@ -21,7 +21,7 @@ class Calls:
         self.inputs: dict[str, Array] = {}
         self.masked: dict[str, bool] = {}
         self._provenance = provenance
-        if model is None:
+        if model is None or isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
             return
         model.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
         for module in model.modules():

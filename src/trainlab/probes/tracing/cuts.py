@@ -9,8 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainlab.facts.trace import Event
 from trainlab.probes.tracing.provenance import REARRANGE, Provenance
+from trainlab.sandbox.autograd_graph import leaves_of
 from trainlab.source import outward
-from trainlab.subject.graphs import leaves_of
 
 LEAVE_TORCH = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
 

@@ -84,6 +84,8 @@ class Events:
                 self.time_first.append(event("", first.shape))
         elif name in _INITIALISERS and self._is_new_weight(first) and (layer := _being_built()):
             self._born.append((first, event(layer)))
+        elif name == "copy_":  # a working copy of the model, as meta-learning makes, is not new
+            self._born = [(weight, born) for weight, born in self._born if weight is not first]
         in_place = result is first and (name.endswith("_") or kwargs.get("inplace"))
         if in_place and first.grad_fn and len(self.overwrites) < _MOST and users_site():
             self.overwrites.append(event(self._provenance.of(first).operation, first.shape))

@@ -1,33 +1,109 @@
-"""Read each parameter's gradient after a backward pass."""
+"""Follow a step's backward passes, and read the gradient that each parameter gets."""
 
-from collections.abc import Container, Iterator
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from trainlab.facts.trace import Weight
+from trainlab.sandbox.autograd_graph import nodes_of
+from trainlab.sandbox.object_graph import Parts
 from trainlab.subject import Subject, anatomy
-from trainlab.subject.snapshot import Snapshot
 
 
-def weights_of(subject: Subject, snapshot: Snapshot, used: Container[int]) -> tuple[Weight, ...]:
-    """`used` holds the ids of the tensors that the forward pass read."""
-    if (model := subject.model) is None:
-        return ()
-    registered = dict(model.named_parameters())
-    hidden = dict(_hidden(model))
-    held = _optimized(subject, snapshot)
-    return tuple(
-        Weight(
-            name=name,
-            count=weight.numel(),
-            trainable=weight.requires_grad,
-            used=id(weight) in used,
-            gradient=_norm(weight.grad),
-            optimized=None if held is None else id(weight) in held,
-            registered=name in registered,
+class Gradients:
+    def __init__(self, subject: Subject, parts: Parts) -> None:
+        self.weights: tuple[Weight, ...] = ()
+        self.used: set[int] = set()  # the ids of the weights that the forward pass read
+        self.beyond_model = False  # a weight that the model does not hold got a gradient
+        self._subject, self._parts = subject, parts
+        self._arrived: dict[int, torch.Tensor] = {}  # norms, by the id of the weight
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self.computed = False  # by the step's own backward pass, or in another way
+        self.applied = False  # the step has changed weights
+        self._visited: set[Any] = set()  # nodes of the graphs that were differentiated
+        self._done: set[Any] = set()  # those of them that no later pass can or should go through
+
+    def are_due(self, loss: torch.Tensor) -> bool:
+        """Whether the loop around the step would call `backward` on the loss that it returned."""
+        if not loss.requires_grad:
+            return not (self.computed or self.applied)
+        # A step that trains two networks may make one backward pass, and return the other's loss.
+        return (self._visited if self.applied else self._done).isdisjoint(nodes_of([loss]))
+
+    def note_graph(self, outputs: Sequence[torch.Tensor], retained: bool) -> list[Any]:
+        """Call this before a graph is differentiated. Returns the nodes that feed its leaves."""
+        nodes = list(nodes_of(outputs))
+        inner = [node for node in nodes if not hasattr(node, "variable")]
+        self._visited.update(inner)
+        self._done.update(() if retained else inner)
+        return [node for node in nodes if hasattr(node, "variable")]
+
+    @contextlib.contextmanager
+    def during_backward(self, losses: Sequence[torch.Tensor], retained: bool) -> Iterator[None]:
+        """Gradients are read as they arrive too, since a hook may step and clear them at once."""
+        self.computed = True
+        self._done.update(loss.grad_fn for loss in losses)
+        with contextlib.ExitStack() as hooks:
+            for node in self.note_graph(losses, retained):
+                note = functools.partial(self.note_arrival, [node.variable])
+                hooks.enter_context(node.register_prehook(note))
+            yield
+
+    def note_arrival(
+        self, weights: Iterable[torch.Tensor], gradients: Iterable[torch.Tensor | None]
+    ) -> None:
+        for weight, gradient in zip(weights, gradients, strict=False):
+            if gradient is not None and not gradient.is_meta and self._is_weight(weight):
+                self._arrived.setdefault(id(weight), _norm(gradient))
+
+    def read(self) -> None:
+        """Call this at once: the step may go on to clip or zero them, or to train another part."""
+        if (model := self._subject.model) is None:
+            return
+        registered = dict(model.named_parameters())
+        weights = registered | dict(_hidden(model))
+        held = self._optimized()
+        earlier = {weight.name: weight for weight in self.weights if weight.gradient is not None}
+        self.beyond_model = not self._arrived.keys() <= set(map(id, weights.values()))
+        self.weights = tuple(
+            earlier.get(name)
+            or Weight(
+                name=name,
+                count=weight.numel(),
+                trainable=weight.requires_grad,
+                used=id(weight) in self.used,
+                gradient=self._gradient_of(weight),
+                optimized=None if held is None else id(weight) in held,
+                registered=name in registered,
+            )
+            for name, weight in weights.items()
+            if not torch.nn.parameter.is_lazy(weight)
         )
-        for name, weight in (registered | hidden).items()
-    )
+
+    def _is_weight(self, tensor: torch.Tensor) -> bool:
+        """Unlike an input, or a loss that was given `requires_grad` to silence an error."""
+        lasting = (x is tensor for x in self._parts.tensors.values())
+        return isinstance(tensor, torch.nn.Parameter) or any(lasting)
+
+    def _gradient_of(self, weight: torch.Tensor) -> float | None:
+        arrived, gradient = self._arrived.get(id(weight)), weight.grad
+        kept = None if gradient is None or gradient.is_meta else float(_norm(gradient))
+        return kept if kept or arrived is None else float(arrived)
+
+    def _optimized(self) -> set[int] | None:
+        """The ids of the parameters that the optimizers hold, or that Trainer's will hold."""
+        subject = self._subject
+        if subject.optimizer is not None:
+            groups = [group for each in self._parts.optimizers for group in each.param_groups]
+            return {id(weight) for group in groups for weight in group["params"]}
+        if subject.trainer is not None and subject.model is not None:
+            return {id(weight) for weight in subject.model.parameters() if weight.requires_grad}
+        return None
 
 
 def _hidden(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -43,19 +119,7 @@ def _hidden(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield name, source
 
 
-def _optimized(subject: Subject, snapshot: Snapshot) -> set[int] | None:
-    """The ids of the parameters that the optimizers hold, or that Trainer's will hold."""
-    if subject.optimizer is not None:
-        groups = [group for optimizer in snapshot.optimizers for group in optimizer.param_groups]
-        return {id(weight) for group in groups for weight in group["params"]}
-    if subject.trainer is not None and subject.model is not None:
-        return {id(weight) for weight in subject.model.parameters() if weight.requires_grad}
-    return None
-
-
-def _norm(gradient: torch.Tensor | None) -> float | None:
-    if gradient is None or gradient.is_meta:
-        return None
+def _norm(gradient: torch.Tensor) -> torch.Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     widened = torch.float32 if values.dtype is torch.float16 else None
-    return float(torch.linalg.vector_norm(values, dtype=widened))
+    return torch.linalg.vector_norm(values.detach(), dtype=widened)

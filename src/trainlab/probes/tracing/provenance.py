@@ -10,9 +10,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from trainlab import wording
 from trainlab.facts.trace import Root
+from trainlab.sandbox.object_graph import Parts
 from trainlab.source import Site, is_library, outward
 from trainlab.subject import Subject, anatomy
-from trainlab.subject.snapshot import Snapshot
 
 # The result holds values of the first argument: moved, cast, reshaped or picked.
 REARRANGE = frozenset(
@@ -48,11 +48,11 @@ class Origin(NamedTuple):
 
 
 class Provenance:
-    def __init__(self, subject: Subject, snapshot: Snapshot) -> None:
+    def __init__(self, subject: Subject, parts: Parts) -> None:
         self._origins = WeakIdKeyDictionary()
         self.twins: dict[str, str] = {}  # a field, and the earlier one that is the same tensor
-        self._modules = {id(module): path for path, module in snapshot.modules.items()}
-        groups: list[tuple[Root, Any]] = [("outside", snapshot.tensors.items())]
+        self._modules = {id(module): path for path, module in parts.modules.items()}
+        groups: list[tuple[Root, Any]] = [("outside", parts.tensors.items())]
         if (model := subject.model) is not None:
             self._modules |= {id(module): name for name, module in model.named_modules() if name}
             self._modules[id(model)] = type(model).__name__

@@ -4,34 +4,56 @@ from typing import Any
 
 import torch
 
-from trainlab.subject import Subject
+from trainlab.probes.tracing.gradients import Gradients
 
 
 class Stepping:
-    def __init__(self, subject: Subject) -> None:
+    """It leaves a hook on the optimizer, which the rehearsal takes away."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer | None, gradients: Gradients) -> None:
         self.piles_up = False
-        self._optimizer, self._model = subject.optimizer, subject.model
+        self._gradients = gradients
+        groups = optimizer.param_groups if optimizer is not None else ()
+        self._weights = [weight for group in groups for weight in group["params"]]
         self._found_gradients: set[bool] = set()
-        self._marked: torch.Tensor | None = None
+        self._leftover: tuple[torch.Tensor, torch.Tensor] | None = None  # a weight, its gradient
+        self._added_to_leftover = False
+        if hasattr(optimizer, "_optimizer_step_pre_hooks") and optimizer:  # Lookahead has none
+            optimizer.register_step_pre_hook(self._before_step)
+
+    @property
+    def stepped(self) -> bool:
+        return bool(self._found_gradients)
 
     @property
     def idle(self) -> bool:
         return self._found_gradients == {False}
 
-    def note(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer is not self._optimizer or self._model is None:
-            return
-        gradients = (x.grad for x in self._model.parameters() if x.grad is not None)
-        self._found_gradients.add(any(x.is_sparse or x.any() for x in gradients))
-        if self._marked is not None and self._marked.grad is not None:
-            self.piles_up = bool(self._marked.grad.isnan().all())
+    def watch_leftover(self) -> bool:
+        """Whether the step left a gradient behind. The next step shows if it is ever cleared."""
+        left = (x for x in self._weights if self.stepped and _has_gradient(x))
+        self._leftover = next(((x, x.grad) for x in left if x.grad is not None), None)
+        return self._leftover is not None
 
-    def mark_leftover(self) -> bool:
-        """Turn a gradient that the step left behind to NaN, which only clearing it removes."""
-        groups = self._optimizer.param_groups if self._optimizer and self._found_gradients else ()
-        for weight in (weight for group in groups for weight in group["params"]):
-            if weight.grad is not None and not weight.grad.is_sparse and weight.grad.any():
-                self._marked = weight if weight.grad.isfinite().all() else None
-                weight.grad = torch.full_like(weight.grad, torch.nan)
-                break
-        return self._marked is not None
+    def before_backward(self) -> None:
+        if self._leftover and not _has_gradient(self._leftover[0]):
+            self._leftover = None
+        self._added_to_leftover = self._leftover is not None
+
+    def _before_step(self, _: object, args: Any, kwargs: dict[str, Any]) -> None:
+        if any(map(callable, (*args[1:], *kwargs.values()))):
+            return  # a closure makes the gradients, within the step
+        found = any(map(_has_gradient, self._weights))
+        self._found_gradients.add(found)
+        if found:
+            self._gradients.computed = self._gradients.applied = True
+            if not any(weight.gradient for weight in self._gradients.weights):
+                self._gradients.read()  # they were assigned, with no backward pass
+        if self._leftover and self._added_to_leftover:
+            weight, gradient = self._leftover
+            self.piles_up = found and weight.grad is gradient
+
+
+def _has_gradient(weight: torch.Tensor) -> bool:
+    gradient = weight.grad
+    return gradient is not None and (gradient.is_sparse or bool(gradient.any()))

@@ -13,5 +13,5 @@ class FindingsPane(Pane):
         shown = pictures(report) if self.facts.crash else Markup()
         # After a change, its outcome has already said whether all is well.
         self.picture.value = shown + findings.coverage(
-            report.findings, report._passed, report.skipped, verdict=not self.session.changes
+            report.findings, report._checks, report.skipped, verdict=not self.session.changes
         )

@@ -1,12 +1,17 @@
-"""Walk from the user's objects to everything that their code can touch, naming each thing."""
+"""Find the user's own expression for each object that theirs lead to.
+
+This walk is for naming, so it leaves out long containers and most libraries' objects. `snapshot`
+makes the walk that leaves nothing out.
+"""
 
 import argparse
 import collections
 import contextlib
+import dis
 import functools
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, NoneType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,10 +24,9 @@ _LONGEST_WALKED = 256
 _LEAVES = (str, bytes, int, float, type(None), torch.dtype, torch.device)
 _SEQUENCES = (list, tuple, collections.deque)
 
-# Library objects that hold training state. Others (loggers, progress bars, files, widgets)
-# belong to the outside world, and putting their attributes back would break them.
-_STATEFUL = (torch.nn.Module, collections.UserDict, SimpleNamespace, argparse.Namespace)
-_STATEFUL_PACKAGES = (
+# The library objects in whose attributes a tensor, a model or a tokenizer is worth naming.
+_HOLDERS = (torch.nn.Module, collections.UserDict, SimpleNamespace, argparse.Namespace)
+_HOLDER_PACKAGES = (
     "accelerate.accelerator",
     "accelerate.optimizer",
     "accelerate.scheduler",
@@ -54,34 +58,60 @@ def reach(roots: Mapping[str, object], avoid: type = NoneType) -> Iterator[Named
             queue.extend(_children(path, thing))
 
 
-def holds_state(thing: object) -> bool:
-    """Whether its attributes are the user's training state."""
+def _has_parts(thing: object) -> bool:
     cls: type = type(thing)
-    return _is_stateful(cls)
+    return _is_holder(cls)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_stateful(cls: type) -> bool:
+def _is_holder(cls: type) -> bool:
     if issubclass(cls, type | torch.Tensor) or not cls.__dictoffset__:
         return False
-    if issubclass(cls, _STATEFUL) or is_users(cls):
+    if issubclass(cls, _HOLDERS) or is_users(cls):
         return True
-    # A `datasets` stream derives from torch's IterableDataset, and is copied rather than held.
+    # A `datasets` stream derives from torch's IterableDataset, and holds nothing to name.
     return not cls.__module__.startswith("datasets.") and any(
-        base.__module__.startswith(_STATEFUL_PACKAGES) for base in cls.__mro__
+        base.__module__.startswith(_HOLDER_PACKAGES) for base in cls.__mro__
     )
 
 
-def globals_used(function: FunctionType) -> list[str]:
-    """The global names that a function may read or assign, if the user wrote it."""
+class Globals(NamedTuple):
+    """The names that a function uses outside itself."""
 
-    def names(code: CodeType) -> Iterator[str]:
-        yield from code.co_names
+    read: tuple[str, ...] = ()  # and never assigned
+    assigned: tuple[str, ...] = ()
+    imported: tuple[str, ...] = ()  # modules
+
+
+def globals_used(function: FunctionType) -> Globals:
+    return _globals_in(function.__code__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> Globals:
+    def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+        yield from dis.get_instructions(code)
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
-                yield from names(constant)
+                yield from instructions(constant)
 
-    return [] if is_library(function.__code__.co_filename) else list(names(function.__code__))
+    names: dict[str, list[str]] = collections.defaultdict(list)
+    for instruction in instructions(code):
+        names[instruction.opname].append(instruction.argval)
+    assigned = dict.fromkeys(names["STORE_GLOBAL"] + names["DELETE_GLOBAL"])
+    read = dict.fromkeys(names["LOAD_GLOBAL"] + names["LOAD_NAME"])
+    only_read = (name for name in read if name not in assigned)
+    return Globals(tuple(only_read), tuple(assigned), tuple(names["IMPORT_NAME"]))
+
+
+class Parts:
+    """The tensors and modules that can be reached from `roots`, by the user's expression."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        named = list(reach(roots))
+        self.tensors = {path: x for path, x in named if isinstance(x, torch.Tensor)}
+        self.modules = {path: x for path, x in named if isinstance(x, torch.nn.Module)}
+        self.optimizers = [x for _, x in named if isinstance(x, torch.optim.Optimizer)]
 
 
 def _children(path: str, thing: Any) -> Iterator[Named]:
@@ -95,14 +125,14 @@ def _children(path: str, thing: Any) -> Iterator[Named]:
         yield from ((f"{path}.__self__", thing.__self__), (path, thing.__func__))
     elif isinstance(thing, functools.partial):
         yield from ((path, thing.func), (f"{path}.args", thing.args), *thing.keywords.items())
-    if holds_state(thing):
+    if _has_parts(thing):
         yield from _attributes(path, thing)
 
 
 def _attributes(path: str, thing: Any) -> Iterator[Named]:
     if isinstance(thing, torch.nn.Module):
         for members in (thing._modules, thing._parameters, thing._buffers):
-            for name, member in members.items():
+            for name, member in list(members.items()):
                 yield f"{path}[{name}]" if name.isdigit() else f"{path}.{name}", member
     yield from ((f"{path}.{name}", value) for name, value in list(vars(thing).items()))
     for cls in filter(is_users, type(thing).__mro__):
@@ -119,7 +149,8 @@ def _captured(function: FunctionType) -> Iterator[Named]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
-    yield from ((name, function.__globals__.get(name)) for name in globals_used(function))
+    used = globals_used(function)
+    yield from ((name, function.__globals__.get(name)) for name in used.read + used.assigned)
     yield f"{function.__name__}.__defaults__", function.__defaults__
 
 

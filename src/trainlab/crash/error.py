@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
+from trainlab.crash.frames import Frames
 from trainlab.facts.crash import Crash, Mismatched
 from trainlab.facts.trace import Failure, Stage
+from trainlab.finding import TrainingStopped
 from trainlab.probes.failures import failure_from
-from trainlab.source import Line, is_library, label_of
+from trainlab.sandbox.records import storage_key
+from trainlab.source import Line, is_library, label_of, module_of
 from trainlab.subject import Subject
 from trainlab.subject.fields import fields_of, tensors_in
-from trainlab.subject.snapshot import storage_key
-from trainlab.subject.wreck import Wreck, module_of
 from trainlab.wording import clipped
 
 _IN_WORKER = re.compile(r"Caught \w+ in DataLoader worker process")
@@ -40,31 +41,34 @@ _ASKER: dict[Stage, str] = {
 }
 
 
-def read_crash(error: BaseException, wreck: Wreck, subject: Subject) -> Crash:
-    failure = failure_from(error, _stage(wreck))
+def read_crash(error: BaseException, frames: Frames, subject: Subject) -> Crash:
+    failure = failure_from(error, _stage(frames))
     in_worker = _IN_WORKER.search(str(error)) is not None
-    batch = wreck.local("inputs", "training_step", "prediction_step") or (
-        wreck.local("args", "_call_impl"),
-        *(wreck.local("kwargs", "_call_impl") or {}).values(),
+    batch = frames.local("inputs", "training_step", "prediction_step") or (
+        frames.local("args", "_call_impl"),
+        *(frames.local("kwargs", "_call_impl") or {}).values(),
     )
     shapes = (tuple(x.shape) for x in tensors_in(fields_of(batch).values()))
     return Crash(
         _in_worker(failure, str(error)) if in_worker else failure,
-        step=wreck.trainer.state.global_step if wreck.trainer else None,
+        step=frames.trainer.state.global_step if frames.trainer else None,
         in_worker=in_worker,
         cuda_lost=_cuda_is_lost(error),
-        memory=_memory(error, failure.stage, wreck, subject) if failure.out_of_memory else {},
+        memory=_memory(error, failure.stage, frames, subject) if failure.out_of_memory else {},
         batch_shape=next(shapes, ()),
-        mismatched=mismatched_in(error, wreck),
+        mismatched=mismatched_in(error, frames),
+        stopped_for=error.finding.code
+        if isinstance(error, TrainingStopped) and error.finding
+        else None,
     )
 
 
-def mismatched_in(error: BaseException, wreck: Wreck) -> Mismatched:
+def mismatched_in(error: BaseException, frames: Frames) -> Mismatched:
     """torch lists the shapes in its message. transformers 5 logs them, from a frame."""
     listed = {
         key: (_shape(saved), _shape(built)) for key, saved, built in _MISMATCH.findall(str(error))
     }
-    logged = wreck.local("loading_info", "log_state_dict_report")
+    logged = frames.local("loading_info", "log_state_dict_report")
     keys = sorted(getattr(logged, "mismatched_keys", ()))
     return listed | {key: (tuple(saved), tuple(built)) for key, saved, built in keys}
 
@@ -73,8 +77,8 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _stage(wreck: Wreck) -> Stage:
-    running = [f"{module_of(frame)}.{frame.f_code.co_name}" for frame in wreck.frames]
+def _stage(frames: Frames) -> Stage:
+    running = [f"{module_of(frame)}.{frame.f_code.co_name}" for frame in frames.all]
     loading = any(name.startswith("torch.utils.data.") for name in running)
     for pattern, stage in _STAGES if loading else _STAGES[2:]:
         if any(re.search(pattern, name) for name in running):
@@ -108,7 +112,7 @@ def _cuda_is_lost(error: BaseException) -> bool:
     return False
 
 
-def _memory(error: BaseException, stage: Stage, wreck: Wreck, subject: Subject) -> dict[str, int]:
+def _memory(error: BaseException, stage: Stage, frames: Frames, subject: Subject) -> dict[str, int]:
     """Bytes by holder. What could not be allocated counts for the one that asked for it."""
     seen: set[int] = set()
 
@@ -120,14 +124,14 @@ def _memory(error: BaseException, stage: Stage, wreck: Wreck, subject: Subject) 
     model, optimizer = subject.model, subject.optimizer
     weights = [*model.parameters(), *model.buffers()] if model is not None else []
     states = optimizer.state.values() if optimizer else ()
-    kept = wreck.local("all_preds", "evaluation_loop")
+    kept = frames.local("all_preds", "evaluation_loop")
     held = {
         "weights": nbytes(weights),
         "gradients": nbytes(weight.grad for weight in weights if weight.is_leaf),
         "optimizer": nbytes(x for state in states for x in state.values()),
         "kept predictions": nbytes(fields_of(getattr(kept, "tensors", None)).values()),
     }
-    rest = nbytes(_in_frames(wreck))
+    rest = nbytes(_in_frames(frames))
     if torch.cuda.is_initialized():  # which also knows what autograd has saved
         rest = max(rest, torch.cuda.memory_allocated() - sum(held.values()))
     held["batch and activations"] = rest
@@ -136,7 +140,7 @@ def _memory(error: BaseException, stage: Stage, wreck: Wreck, subject: Subject) 
     return {holder: amount for holder, amount in held.items() if amount}
 
 
-def _in_frames(wreck: Wreck) -> Iterator[Any]:
-    for frame in wreck.frames:
+def _in_frames(frames: Frames) -> Iterator[Any]:
+    for frame in frames.all:
         if frame.f_locals is not frame.f_globals:
             yield from (x for x in frame.f_locals.values() if isinstance(x, torch.Tensor | tuple))

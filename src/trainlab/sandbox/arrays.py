@@ -1,0 +1,96 @@
+"""Keep the values of NumPy arrays.
+
+NumPy tells nobody of a write. So small arrays are copied, and the rest are made read-only.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from trainlab.sandbox.refusal import refuse
+
+MOST_COPIED_BYTES = 64e6
+_LEAST_COST = 4096  # in bytes: a copy takes time, however small it is
+
+
+class Arrays:
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+        self._all = sorted(arrays, key=lambda array: array.nbytes)
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self._large: list[np.ndarray] = []
+        self._locked: list[np.ndarray] = []
+        self._any_read_only = False
+        self._room = MOST_COPIED_BYTES
+        for array in self._all:
+            if array.flags.writeable:
+                self._keep(array)
+        self._room_for_views = MOST_COPIED_BYTES
+
+    def lock(self) -> None:
+        self._room_for_views = MOST_COPIED_BYTES
+        self._any_read_only = bool(self._large)
+        for array in self._large:
+            self._locked.append(array)
+            array.setflags(write=False)
+
+    def restore(self) -> None:
+        # A view cannot be made writeable before the array that owns its memory.
+        for array in sorted(self._locked, key=lambda array: isinstance(array.base, np.ndarray)):
+            array.setflags(write=True)
+        self._locked.clear()
+        for live, values in self._copies:
+            np.copyto(live, values)
+
+    def may_write_to(self, view: np.ndarray) -> bool:
+        """For a new view of a tensor. If there is no room to copy it, it is made read-only."""
+        self._room_for_views -= max(view.nbytes, _LEAST_COST)
+        if self._room_for_views < 0:
+            view.setflags(write=False)
+            self._any_read_only = True
+        return self._room_for_views >= 0
+
+    def holds(self, address: int) -> bool:
+        """Whether this address lies in one of the arrays."""
+        starts, ends = self._bounds
+        place = int(np.searchsorted(starts, address, side="right")) - 1
+        return place >= 0 and bool(address < ends[place])
+
+    def disown(self, error: Exception, name_of: Callable[[list[np.ndarray]], str]) -> None:
+        """Refuse, if the error is NumPy's answer to a write that the sandbox forbade."""
+        if self._any_read_only and isinstance(error, ValueError) and "read-only" in str(error):
+            refuse(f"it would write into {name_of(self._large)}, which is too large to put back")
+
+    def _keep(self, array: np.ndarray) -> None:
+        cost = max(array.nbytes, _LEAST_COST)
+        fits = cost <= self._room and not isinstance(array, np.memmap)  # which is a file
+        if fits or not _can_unlock(array):
+            self._room -= cost
+            self._copies.append((np.asarray(array), np.array(array)))
+        else:
+            self._large.append(array)
+
+    @functools.cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        spans = np.array(sorted(map(_span, self._all)), np.uint64).reshape(-1, 2)
+        return spans[:, 0], np.maximum.accumulate(spans[:, 1])
+
+
+def _span(array: np.ndarray) -> tuple[int, int]:
+    """The first address of the memory that an array is a view of, and the one past its last."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    start = array.__array_interface__["data"][0]
+    reach = sum(
+        abs(step) * (size - 1) for step, size in zip(array.strides, array.shape, strict=True)
+    )
+    return start, start + max(reach, 0) + array.itemsize
+
+
+def _can_unlock(array: np.ndarray) -> bool:
+    """An array over a tensor's memory can be made read-only, and never writeable again."""
+    try:
+        array.setflags(write=True)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,212 @@
+"""Where each kind of object keeps its state."""
+
+import array
+import collections
+import functools
+import gc
+import io
+import numbers
+import pathlib
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainlab.sandbox import records
+from trainlab.sandbox.object_graph import globals_used
+from trainlab.sandbox.records import Place, Record
+from trainlab.source import is_library, is_users, is_users_module
+
+_VALUES = (str, bytes, int, float, complex, np.generic, pathlib.PurePath, range, slice)
+_TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
+# These refer to other objects, and cannot be made to refer to different ones.
+_FIXED = (
+    *(tuple, frozenset, functools.partial, property, staticmethod, classmethod),
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+)
+# Objects of these packages belong to the world around the training. They keep pace with threads,
+# screens or servers, and putting their attributes back would break them.
+_SURROUNDINGS = tuple(
+    f"{package}."
+    for package in """_pytest _thread aiohttp asyncio comm concurrent filelock fsspec httpx
+    huggingface_hub.hf_api ipykernel IPython ipywidgets logging matplotlib multiprocessing
+    requests rich threading torch._dynamo torch._inductor torch._ops torch.distributed.device_mesh
+    traitlets trainlab.crash trainlab.probes trainlab.sandbox trainlab.simulated_gpu
+    trainlab.watching trainlab.widgets urllib3 zmq""".split()  # noqa: SIM905
+)
+
+
+def comes_from(cls: type, packages: tuple[str, ...]) -> bool:
+    """Whether the class, or one of its bases, is in one of these packages. Each ends in a dot."""
+    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+
+
+def holds_nothing(cls: type) -> bool:
+    """Whether objects of this class can be left out of a snapshot."""
+    if cls in (types.NoneType, object) or issubclass(cls, _VALUES + _TORCH_VALUES):
+        return True
+    if issubclass(cls, torch.nn.Module) or _is_shared_number(cls):
+        return False
+    return issubclass(cls, numbers.Number) or comes_from(cls, _SURROUNDINGS)
+
+
+def records_of(things: Sequence[Any], cls: type) -> Iterator[Record]:
+    """Records that between them cover these objects, which are all of this class."""
+    if issubclass(cls, type):
+        for owner in filter(is_users, things):
+            yield records.ClassAttributes(owner)
+            yield Record(owner.__bases__)
+        return
+    if issubclass(cls, types.ModuleType):
+        yield from (_module(module) for module in things if is_users_module(module))
+        return
+    if _is_shared_number(cls):
+        yield records.States(things, *_attribute("value"))
+        return
+    if comes_from(cls, ("pandas.core.generic.",)):
+        yield from _data_frames(things)
+        return
+    yield from _built_in_state(things, cls)
+    if cls.__dictoffset__:
+        attributes = [object.__getattribute__(thing, "__dict__") for thing in things]
+        yield records.Dicts(attributes, dict)
+    if slots := _slots(cls):
+        yield records.Places(Place.of_descriptor(slot, x) for x in things for slot in slots)
+    if is_users(cls) or issubclass(cls, torch.nn.Module | torch.nn.Parameter):
+        yield records.Classes(things, cls)
+
+
+def _built_in_state(things: Sequence[Any], cls: type) -> Iterator[Record]:
+    """What the objects keep elsewhere than in attributes."""
+    if issubclass(cls, torch.Tensor):
+        yield records.Tensors(things)
+    elif base := _base_among(cls, collections.OrderedDict, dict):
+        yield records.Dicts(things, base)
+    elif base := _base_among(cls, list, set, collections.deque):
+        yield records.Collections(things, base)
+    elif issubclass(cls, _FIXED):
+        yield Record(gc.get_referents(*things))
+    elif issubclass(cls, weakref.ref):
+        yield Record(map(weakref.ref.__call__, things))
+    elif issubclass(cls, np.ndarray):
+        yield Record(chain.from_iterable(x.flat for x in things if x.dtype == object))
+    elif cls is types.FunctionType:
+        yield from _functions(things)
+    elif issubclass(cls, torch.jit.ScriptModule):
+        yield from _scripted(things)
+    elif access := _hidden_state(cls):
+        yield records.States(things, *access)
+
+
+def _base_among(cls: type, *bases: type) -> type | None:
+    return next((base for base in bases if issubclass(cls, base)), None)
+
+
+def _slots(cls: type) -> list[Any]:
+    owners = (x for x in cls.__mro__ if "__slots__" in vars(x) or x is collections.defaultdict)
+    members = (member for owner in owners for member in vars(owner).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def _module(module: types.ModuleType) -> Record:
+    variables = vars(module)
+    names = [name for name in variables if not name.startswith("__")]
+    return records.Places(Place.of_key(variables, name) for name in names)
+
+
+def _functions(functions: Sequence[types.FunctionType]) -> Iterator[Record]:
+    contents: Any = types.CellType.cell_contents
+    cells = (cell for function in functions for cell in function.__closure__ or ())
+    yield records.Places(Place.of_descriptor(contents, cell) for cell in cells)
+    for function in functions:
+        if is_library(function.__code__.co_filename):
+            continue
+        used, variables = globals_used(function), function.__globals__
+        yield records.Places(Place.of_key(variables, name) for name in used.assigned)
+        yield records.ReadGlobals(Place.of_key(variables, name) for name in used.read)
+        imported = map(sys.modules.get, used.imported)
+        yield Record([function.__defaults__, function.__kwdefaults__, *imported])
+
+
+def _scripted(modules: Sequence[Any]) -> Iterator[Record]:
+    """A scripted module keeps its attributes in C++, `training` among them."""
+
+    def read(module: Any) -> dict[str, Any]:
+        return dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])  # type: ignore[attr-defined]
+
+    def write(module: Any, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            if not isinstance(value, torch._C.ScriptModule):
+                module._c.setattr(name, value)
+
+    compiled = [module for module in modules if "_c" in vars(module)]
+    yield records.States(compiled, read, write)
+    yield Record(value for module in compiled for value in read(module).values())
+
+
+def _data_frames(frames: Sequence[Any]) -> Iterator[Record]:
+    """pandas changes a frame's manager in place, so a frame that has changed gets another.
+
+    While the shallow copy lives, pandas 3 copies a column before it writes to it.
+    """
+
+    def parts(manager: Any) -> list[int]:
+        return list(map(id, (*manager.axes, *(block.values for block in manager.blocks))))
+
+    def read(frame: Any) -> tuple[Any, list[int], Any]:
+        held = (list(frame._mgr.axes), [block.values for block in frame._mgr.blocks])
+        return frame._mgr.copy(deep=False), parts(frame._mgr), held
+
+    def write(frame: Any, state: tuple[Any, list[int], Any]) -> None:
+        if parts(frame._mgr) != state[1]:
+            vars(frame).update(_mgr=state[0].copy(deep=False))
+            vars(frame).get("_item_cache", {}).clear()
+
+    yield records.States(frames, read, write)
+    yield Record(block.values for frame in frames for block in frame._mgr.blocks)
+
+
+_Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]  # to read a state, and set it
+
+
+def _hidden_state(cls: type) -> _Access | None:
+    if issubclass(cls, torch.Generator | np.random.RandomState):
+        return cls.get_state, cls.set_state
+    if issubclass(cls, np.random.Generator):
+        return lambda x: x.bit_generator.state, lambda x, to: setattr(x.bit_generator, "state", to)
+    if issubclass(cls, np.random.BitGenerator):
+        return _attribute("state")
+    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
+        return cls.getstate, cls.setstate
+    if issubclass(cls, bytearray | array.array):
+        return lambda x: x[:], lambda x, to: x == to or x.__setitem__(slice(None), to)
+    if issubclass(cls, io.StringIO | io.BytesIO):
+        return cls.__getstate__, cls.__setstate__  # type: ignore[union-attr]
+    if (cls.__module__, cls.__name__) == ("tokenizers", "Tokenizer"):
+        return lambda x: (x.truncation, x.padding), _set_tokenizer
+    return None
+
+
+def _attribute(name: str) -> _Access:
+    return lambda thing: getattr(thing, name), lambda thing, value: setattr(thing, name, value)
+
+
+def _is_shared_number(cls: type) -> bool:
+    """A `multiprocessing.Value`, as datasets use to tell their workers the epoch."""
+    return comes_from(cls, ("multiprocessing.sharedctypes.",)) and hasattr(cls, "value")
+
+
+def _set_tokenizer(backend: Any, state: tuple[Any, Any]) -> None:
+    """A fast tokenizer keeps the settings of its last call, and saves them with itself."""
+    truncation, padding = state
+    if backend.truncation != truncation:
+        backend.enable_truncation(**truncation) if truncation else backend.no_truncation()
+    if backend.padding != padding:
+        backend.enable_padding(**padding) if padding else backend.no_padding()

@@ -1,0 +1,90 @@
+"""Put back what belongs to no object: random generators, torch's switches, the environment."""
+
+import contextlib
+import os
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainlab.sandbox.per_thread import PerThread
+from trainlab.simulated_gpu.stand_ins.patch import Patch, applied
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in set(os.environ) - set(variables):
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+# How to read each setting, and how to set it.
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    _attribute(torch.backends.cudnn, "benchmark"),
+    _attribute(torch.backends.cudnn, "deterministic"),
+    (os.environ.copy, _set_environment),
+)
+
+
+@contextlib.contextmanager
+def settings_kept() -> Iterator[None]:
+    before = [read() for read, _ in _SETTINGS]
+    try:
+        yield
+    finally:
+        for (read, write), value in zip(_SETTINGS, before, strict=True):
+            if read() != value:
+                write(value)
+        torch.clear_autocast_cache()  # or the user's next step would reuse the sandbox's casts
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Leave the global generators of Python, NumPy and torch where they were."""
+    with contextlib.ExitStack() as restores:
+        restores.callback(random.setstate, random.getstate())
+        restores.callback(np.random.set_state, np.random.get_state())
+        restores.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            with contextlib.suppress(RuntimeError):  # after a device-side assert
+                restores.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if torch.backends.mps.is_available():
+            restores.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
+
+
+@contextlib.contextmanager
+def not_compiling() -> Iterator[None]:
+    """Run compiled and scripted code as it is written, and teach neither compiler anything."""
+    with _eager.holding(True), torch.jit.optimized_execution(False):
+        yield
+
+
+class _Stance:
+    """What `torch.compiler.set_stance("force_eager")` would set, for the eager threads alone."""
+
+    def __init__(self, others: Any) -> None:
+        self._others, self._eager = others, type(others)("force_eager")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._eager if _eager.value else self._others, name)
+
+
+def _stance_installed() -> contextlib.AbstractContextManager[None]:
+    from torch._dynamo import eval_frame
+
+    return applied([Patch(eval_frame, "_stance", _Stance(eval_frame._stance))])
+
+
+_eager: PerThread[bool] = PerThread(_stance_installed)

@@ -1,0 +1,242 @@
+"""Stand-ins for what cannot be put back: iterators, queues, open files, caches and trackers."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import copy
+import csv
+import functools
+import io
+import itertools
+import os
+import queue
+import socket
+import subprocess
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainlab.sandbox import file_calls
+from trainlab.sandbox.holders import comes_from
+from trainlab.sandbox.refusal import refuse
+from trainlab.source import is_library, is_users
+
+_BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+_CACHE = type(functools.cache(len))
+_CSV_WRITER = type(csv.writer(io.StringIO()))
+# A copy of one of these iterators goes on without moving the original.
+_COPYABLE = (itertools.count, itertools.repeat, *(type(iter(x)) for x in ([], (), range(0))))
+_QUEUES = (queue.Queue, queue.SimpleQueue, asyncio.Queue)
+_CONNECTIONS = (socket.socket, subprocess.Popen, concurrent.futures.Executor)
+_CONNECTION_PACKAGES = tuple(
+    f"{package}."
+    for package in """multiprocessing.connection multiprocessing.managers multiprocessing.pool
+    multiprocessing.queues sqlite3 dbm shelve""".split()  # noqa: SIM905
+)
+_TRACKERS = tuple(
+    f"{package}."
+    for package in """aim clearml comet_ml dvclive mlflow neptune swanlab tensorboard tensorboardX
+    torch.utils.tensorboard trackio wandb""".split()  # noqa: SIM905
+)
+_PROGRESS_BARS = ("tqdm.", "rich.progress.")
+_DESCRIBE_A_FILE = frozenset({"name", "mode", "closed", "encoding", "readable", "seekable"})
+_WRITE_A_FILE = frozenset({"write", "writelines", "flush", "fileno", "tell", "writable", "isatty"})
+
+
+def may_need_one(cls: type) -> bool:
+    """Quick, and true for the class of everything that `needs_one`."""
+    by_object = (*_BOUND, _CACHE, types.FunctionType, types.ModuleType)
+    return issubclass(cls, by_object) or _maker_for(cls) is not None
+
+
+def needs_one(thing: Any) -> bool:
+    cls = type(thing)
+    if issubclass(cls, _BOUND):
+        owner = thing.__self__
+        if isinstance(owner, types.ModuleType):
+            return file_calls.redirected(thing) is not None
+        return may_need_one(type(owner)) and needs_one(owner)
+    if cls is _CACHE:
+        code = getattr(thing.__wrapped__, "__code__", None)
+        return code is not None and not is_library(code.co_filename)
+    if cls is types.FunctionType or issubclass(cls, types.ModuleType):
+        return _is_tracker(thing)
+    return _maker_for(cls) is not None
+
+
+class StandIns:
+    """Makes the stand-ins of one run. `left_out` is told of each thing whose use was dropped."""
+
+    def __init__(self, cleanup: contextlib.ExitStack, left_out: Callable[[str], None]) -> None:
+        self._cleanup, self._left_out = cleanup, left_out
+
+    def make(self, thing: Any, name: str) -> Any:
+        """`name` is the user's expression for the thing."""
+        if isinstance(thing, _BOUND):
+            return file_calls.redirected(thing) or self._method(thing, name)
+        if type(thing) is _CACHE:
+            return functools.lru_cache(**thing.cache_parameters())(thing.__wrapped__)
+        maker = _maker_for(type(thing)) or StandIns._muted
+        return maker(self, thing, name)
+
+    def _method(self, method: Any, name: str) -> Any:
+        owner = self.make(method.__self__, name)
+        return lambda *args, **kwargs: getattr(owner, method.__name__)(*args, **kwargs)
+
+    def _refusing(self, thing: Any, name: str) -> Any:
+        return _StandIn(thing, lambda _: refuse(reason_against(thing, name)))
+
+    def _copied(self, iterator: Any, name: str) -> Any:
+        try:
+            twin = copy.copy(iterator)
+        except TypeError:  # from Python 3.14, itertools' iterators have no copies
+            return self._refusing(iterator, name)
+        return _StandIn(iterator, functools.partial(getattr, twin))
+
+    def _muted(self, tracker: Any, name: str) -> Any:
+        def drop(*_: Any, **__: Any) -> Any:
+            self._left_out(name)
+            return _Nothing()
+
+        def attribute(key: str) -> Any:
+            value = getattr(tracker, key)
+            if key.startswith("__") and key != "__call__":
+                return value if key not in ("__enter__", "__exit__", "__setitem__") else drop
+            if key in ("get", "keys", "values", "items"):  # as on a run's config
+                return value
+            return (
+                drop if callable(value) else self.make(value, name) if _is_tracker(value) else value
+            )
+
+        return _StandIn(tracker, attribute)
+
+    def _file(self, file: Any, name: str) -> Any:
+        if file.closed:
+            return file
+        if file.writable():
+            return self._written_file(file, name)
+        try:
+            self._cleanup.callback(file.seek, file.tell())
+        except OSError:  # a pipe, or a text file that is being iterated
+            return self._refusing(file, name)
+        kept_open = {"close": _Nothing(), "__exit__": lambda *_: None, "__enter__": lambda: file}
+        return _StandIn(
+            file, lambda key: kept_open[key] if key in kept_open else getattr(file, key)
+        )
+
+    def _written_file(self, file: Any, name: str) -> Any:
+        mode, encoding = ("w", "utf-8") if isinstance(file, io.TextIOBase) else ("wb", None)
+        sink = self._cleanup.enter_context(open(os.devnull, mode, encoding=encoding))  # noqa: PTH123, SIM115
+
+        def attribute(key: str) -> Any:
+            if key in _DESCRIBE_A_FILE or not hasattr(file, key):
+                return getattr(file, key)
+            if key not in _WRITE_A_FILE:
+                return lambda *_, **__: refuse(reason_against(file, name))
+            self._left_out(name)
+            return getattr(sink, key)
+
+        return _StandIn(file, attribute)
+
+
+def must_not_be_used(thing: Any) -> bool:
+    """For what no stand-in can replace, as in a tuple. A cache or a closed file does no harm."""
+    if type(thing) is _CACHE or file_calls.redirected(thing):
+        return False
+    return not (isinstance(thing, io.IOBase) and thing.closed)
+
+
+def reason_against(thing: object, name: str) -> str:
+    """Why code that uses this thing is not run."""
+    kind = f"a {type(thing).__name__}"
+    if isinstance(thing, io.IOBase):
+        kind = "an open file"
+    elif isinstance(thing, Iterator):
+        kind = "a one-shot iterator"
+    elif isinstance(thing, _QUEUES):
+        kind = "a queue"
+    return f"it would use {name}, {kind}, which cannot be put back"
+
+
+def _maker_for(cls: type) -> Callable[[StandIns, Any, str], Any] | None:
+    if cls is _StandIn or issubclass(cls, io.StringIO | io.BytesIO):
+        return None
+    if issubclass(cls, io.IOBase):
+        return StandIns._file
+    if cls is _CSV_WRITER or comes_from(cls, _TRACKERS + _PROGRESS_BARS):
+        return StandIns._muted
+    if cls in _COPYABLE:
+        return StandIns._copied
+    if issubclass(cls, _QUEUES + _CONNECTIONS) or comes_from(cls, _CONNECTION_PACKAGES):
+        return StandIns._refusing
+    # The state of an iterator that the user wrote is in its attributes.
+    return StandIns._refusing if hasattr(cls, "__next__") and not is_users(cls) else None
+
+
+def _is_tracker(thing: Any) -> bool:
+    if issubclass(type(thing), types.ModuleType):
+        return f"{thing.__name__}.".startswith(_TRACKERS)
+    if type(thing) is types.FunctionType:
+        return f"{thing.__module__}.".startswith(_TRACKERS)
+    return comes_from(type(thing), _TRACKERS)
+
+
+class _StandIn:
+    """Has the attributes that `attribute` gives it. To other threads it is the real thing."""
+
+    def __init__(self, real: Any, attribute: Callable[[str], Any]) -> None:
+        vars(self).update(_real=real, _attribute=attribute, _thread=threading.get_ident())
+
+    def __getattr__(self, name: str) -> Any:
+        if threading.get_ident() != self._thread:
+            return getattr(self._real, name)
+        if not hasattr(type(self._real), name) and not hasattr(self._real, name):
+            raise AttributeError(name)
+        return self._attribute(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if threading.get_ident() != self._thread:
+            setattr(self._real, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return type(self._real)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __deepcopy__(self, memo: object) -> Any:
+        if isinstance(self._real, io.IOBase) and self._real.readable():
+            raise TypeError("a file that is being read has no copy")
+        return self
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    def method(self: _StandIn, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self._real, name):
+            raise TypeError(f"{type(self._real).__name__} has no {name}")
+        return self.__getattr__(name)(*args, **kwargs)
+
+    return method
+
+
+# Python looks these up on the class, and never asks `__getattr__`.
+for _name in ("call", "iter", "next", "len", "getitem", "setitem", "contains", "enter", "exit"):
+    setattr(_StandIn, f"__{_name}__", _forwarding(f"__{_name}__"))
+
+
+class _Nothing(contextlib.nullcontext[Any]):
+    """The result of a call that was dropped. Whatever is done with it is dropped too."""
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    def __call__(self, *_: Any, **__: Any) -> "_Nothing":
+        return self
+
+    def __getattr__(self, _: str) -> "_Nothing":
+        return self
+
+    def __bool__(self) -> bool:
+        return False
