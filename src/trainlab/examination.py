@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+import torch
+
 from trainlab.facts import Facts
 from trainlab.facts.evaluation import Evaluation, Noise
 from trainlab.facts.setup import Model, Tokenizer
@@ -224,5 +226,8 @@ class Examination:
             self._skip("dry run", "it ran out of memory")
         if any(survey.split.improvised for survey in self.surveys.values()):
             self._skip("collation", "batching is unknown: pass a DataLoader or collate_fn=")
+        model = self._subject.model
+        if model is not None and any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            self._skip("where the lazy parameters are", "they have no values until the first call")
         if facts.model and facts.model.quantised:
             self._skip("the values of quantised weights", "they are stored packed")

@@ -68,7 +68,7 @@ class _Flow:
     def __init__(self, scope: Scope, start: Start, depth: int = 0) -> None:
         self._scope, self._start, self._depth = scope, start, depth
         self._first = start.place if start.scope is scope else 0
-        self._caller = scope.caller and _Flow(scope.caller, start)
+        self._caller = None if scope.caller is None else _Flow(scope.caller, start)
         self._results: dict[int, Mapping[str, Any]] = {}  # the variables after each statement
         self._parameters: dict[str, Any] | None = None
 

@@ -33,8 +33,9 @@ class Frames:
             in_machinery |= _is_machinery(frame)
             users = not is_library(frame.f_code.co_filename)
             if users and not in_machinery and frame.f_code.co_name not in _COMPREHENSIONS:
-                caller, self.scope = self.scope, scopes.of_frame(frame, entry.tb_lasti, outer)
-                self.scope.caller, self.called = caller, None
+                scope = scopes.of_frame(frame, entry.tb_lasti, outer)
+                scope.caller = self.scope
+                self.scope, self.called = scope, None
             elif not users and self.called is None and module_of(frame).startswith("torch."):
                 self.called = frame
             entry = entry.tb_next

@@ -70,7 +70,8 @@ def over_the_failing_batch(scope: Scope) -> Loop | None:
     row = {name: x for name, x in held.items() if tensors_of(x) and not is_computed(x)}
     if not row or isinstance(scope.stopped_at, ast.For):
         return None
-    alone = next(iter(row)) if len(row) == 1 and isinstance(*row.values(), Mapping) else None  # type: ignore[call-arg]
+    first = next(iter(row))
+    alone = first if len(row) == 1 and isinstance(row[first], Mapping) else None
 
     def step(batch: Any) -> None:
         given = {alone: batch} if alone else batch

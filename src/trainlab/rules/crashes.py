@@ -117,7 +117,7 @@ def _unfinished(facts: Facts) -> str | None:
     return next((f"{x.stage} raises {x.error}" for x in facts.failures), None)
 
 
-_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, name="the whole step", lacking=_unfinished)
+_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, name="forward pass", lacking=_unfinished)
 
 
 def _step_failed(facts: Facts, failure: Failure) -> Finding:

@@ -25,7 +25,9 @@ def _all_finite(facts: Facts) -> bool:
 
 
 def _raised_by_a_value(_: Facts, failure: Failure) -> bool:
-    return _REFUSES_A_VALUE.search(failure.text) is not None
+    # A tokenizer's `pad` blames the padding for whatever it cannot make a tensor of.
+    unpadded = failure.stage == "collating" and "Unable to create tensor" in failure.text
+    return unpadded or _REFUSES_A_VALUE.search(failure.text) is not None
 
 
 def _is_used(name: str, data: Data, run: DryRun) -> bool:

@@ -87,8 +87,8 @@ def _evaluates(facts: Facts) -> object:
 
 SETTINGS = Measurement("settings", lambda _: True, lambda _: None)  # read, with nothing run
 BATCHES = Measurement("collation", lambda facts: facts.data or _has_model(facts), _no_batches)
-FORWARD_PASS = Measurement("the forward pass", _has_model, _no_forward_pass)
+FORWARD_PASS = Measurement("forward pass", _has_model, _no_forward_pass)
 INDICES = Measurement("ids", _has_model, _no_indices)
-LOSS = Measurement("the loss", _has_model, _no_loss)
+LOSS = Measurement("loss", _has_model, _no_loss)
 GRADIENTS = Measurement("gradients", _trains, _no_gradients)
 EVALUATION = Measurement("evaluation", _evaluates, _no_evaluation)

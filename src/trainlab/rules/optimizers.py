@@ -150,7 +150,7 @@ def warmup(facts: Facts) -> Iterator[Finding]:
 
 
 @rule(
-    "no float16 weight is trained by Adam or under a loss scaler",
+    "no float16 weight is trained by Adam or in mixed precision",
     "half-precision-weights",
     view="Gradients",
     needs=lambda facts: facts.model and facts.optimizer,

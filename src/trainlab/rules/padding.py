@@ -115,7 +115,7 @@ def padding_in_loss(facts: Facts) -> Iterator[Finding]:
 def _masks_padding(facts: Facts) -> bool:
     """Some padding was seen, in ids that came with a mask."""
     runs = (run for run in facts.dry_runs if run.trace.masked.get(token_field(run)))
-    return any(np.any(_padding(facts, run, token_field(run))) for run in runs)  # type: ignore[arg-type]
+    return any(np.any(_padding(facts, run, token_field(run))) for run in runs)
 
 
 @rule(

@@ -94,5 +94,4 @@ def _by_reason(results: Iterable[_Result]) -> Iterator[Skipped]:
             grouped[result.check.reason].append(result.rule)
     for reason, rules in grouped.items():
         subjects = listed(dict.fromkeys(rule.rests_on.name for rule in rules), 6)
-        many = f"{len(rules)} checks of {subjects}"
-        yield Skipped(many if len(rules) > 1 else f"whether {rules[0].invariant}", reason)
+        yield Skipped(subjects if len(rules) > 1 else f"whether {rules[0].invariant}", reason)

@@ -12,6 +12,7 @@ Nothing here forks or knows a device, and every patch leaves other threads alone
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -63,17 +64,15 @@ class Sandbox:
         """
         snapshot, arrays = self._state
         with refusals_reported(), contextlib.ExitStack() as stack:
-            for context in (
-                _running.holding(self),
-                on_this_thread(),
-                process_state.settings_kept(),
-                process_state.random_state_kept(),
-                process_state.not_compiling(),
-                silence(),
-                worker_infos.holding([]),
-                torch.inference_mode(False) if torch.is_inference_mode_enabled() else None,
-            ):
-                stack.enter_context(context or contextlib.nullcontext())
+            stack.enter_context(_running.holding(self))
+            stack.enter_context(on_this_thread())
+            stack.enter_context(process_state.settings_kept())
+            stack.enter_context(process_state.random_state_kept())
+            stack.enter_context(process_state.not_compiling())
+            stack.enter_context(silence())
+            stack.enter_context(worker_infos.holding([]))
+            if torch.is_inference_mode_enabled():  # around the call of `check`, not around training
+                stack.enter_context(torch.inference_mode(False))
             # On a GPU, backward hooks would otherwise run on a thread of autograd's.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             log = tensors.WriteLog(snapshot.instances(torch.nn.Parameter), arrays)
@@ -91,7 +90,7 @@ class Sandbox:
 
     def instances(self, kinds: tuple[type, ...]) -> list[Any]:
         """The objects of these classes that a run can reach."""
-        return [thing for kind in kinds for thing in self._state[0].instances(kind)]
+        return list(itertools.chain.from_iterable(map(self._state[0].instances, kinds)))
 
     @functools.cached_property
     def _state(self) -> tuple[Snapshot, Arrays]:
@@ -140,7 +139,7 @@ def is_running() -> bool:
     return _running.value is not None
 
 
-def disown(error: Exception) -> None:
+def disown(error: BaseException) -> None:
     """End the run with `CannotCheck` if the sandbox caused this error, and not the user's code."""
     if (sandbox := _running.value) is not None:
         sandbox._state[1].disown(error, sandbox._name_of)

@@ -56,7 +56,7 @@ class Arrays:
         place = int(np.searchsorted(starts, address, side="right")) - 1
         return place >= 0 and bool(address < ends[place])
 
-    def disown(self, error: Exception, name_of: Callable[[list[np.ndarray]], str]) -> None:
+    def disown(self, error: BaseException, name_of: Callable[[list[np.ndarray]], str]) -> None:
         """Refuse, if the error is NumPy's answer to a write that the sandbox forbade."""
         if self._any_read_only and isinstance(error, ValueError) and "read-only" in str(error):
             refuse(f"it would write into {name_of(self._large)}, which is too large to put back")

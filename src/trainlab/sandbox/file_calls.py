@@ -26,6 +26,7 @@ _KEEP_CACHES = (
     *("evaluate.", "datasets.fingerprint.", "triton.", "numba.", "torch._inductor."),
     "torch.utils.cpp_extension.",
 )
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 Handler = Callable[..., Any]  # takes the overlay, the real function, and that one's arguments
 
 
@@ -81,9 +82,9 @@ def _by_flags(args: Any, kwargs: dict[str, Any]) -> str:
     flags = _Argument(1, "flags").get(args, kwargs, 0)
     if flags & os.O_EXCL and flags & os.O_CREAT:
         return "to_create"
-    if flags & os.O_TRUNC:
+    if flags & os.O_TRUNC and flags & os.O_CREAT:
         return "to_write"
-    return "to_update" if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) else "to_read"
+    return "to_update" if flags & _WRITING else "to_read"
 
 
 def _remove(
@@ -158,9 +159,8 @@ _HANDLERS: dict[str, Handler] = {
     "io:open": _path(_by_mode, keyword="file"),
     "io:FileIO": _path(_by_mode, keyword="file"),
     "os:open": _path(_by_flags),
-    "os:stat": _path("to_read"),
-    "os:lstat": _path("to_read"),
-    "os:access": _path("to_read"),
+    **dict.fromkeys(["os:stat", "os:lstat", "os:access", "os:readlink"], _path("to_read")),
+    **dict.fromkeys(["os:listxattr", "os:getxattr"], _path("to_read")),
     "os:mkdir": _path("to_create"),
     "os:truncate": _path("to_update"),
     "os:listdir": _listing(lambda entries: [entry.name for entry in entries]),
@@ -172,6 +172,7 @@ _HANDLERS: dict[str, Handler] = {
     "os:symlink": _symlink,
     "os:system": _shell,
     "tempfile:gettempdir": _temporary_folder,
+    "numpy.lib._datasource:open": _path(_by_mode),  # which keeps `open` in a table of its own
     # The rest open their files in native code.
     "torch.serialization:_open_zipfile_writer": _path("to_write"),
     "torch.jit:save": _path("to_write", 1, "f"),
@@ -194,6 +195,10 @@ _HANDLERS: dict[str, Handler] = {
     "h5py:File": _path(_by_mode, keyword="name"),
     "cv2:imwrite": _path("to_write", keyword="filename"),
 }
+_CHANGES = frozenset(
+    """open os.chmod os.chown os.link os.mkdir os.remove os.rename os.rmdir os.symlink os.truncate
+    os.utime""".split()  # noqa: SIM905
+)
 # The others are redirected if the user has imported them.
 _IMPORTED_FIRST = ("safetensors", "pyarrow", "sqlite3")
 
@@ -275,8 +280,25 @@ def _saving_scripts(owner: type) -> Patch:
     return Patch(owner, "save", lambda *args, **kwargs: save(*args, **kwargs))
 
 
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Refuse a change that got past the redirection, through a reference that a library keeps."""
+    if event not in _CHANGES or (overlay := overlays.value) is None:
+        return
+    if not _is_path(path := arguments[0]) or (event == "open" and not arguments[2] & _WRITING):
+        return
+    if not (overlay.owns(path) or _is_keeping_a_cache()):
+        refuse(f"it would change {os.fsdecode(path)} in a way that cannot be redirected")
+
+
+@functools.cache
+def _start_auditing() -> None:
+    """Python cannot remove an audit hook. Outside a sandbox this one returns at once."""
+    sys.addaudithook(_audit)
+
+
 @contextlib.contextmanager
 def _installed() -> Iterator[None]:
+    _start_auditing()
     for target, handle in _HANDLERS.items():
         module, _, name = target.partition(":")
         if module.startswith(_IMPORTED_FIRST):
@@ -288,7 +310,7 @@ def _installed() -> Iterator[None]:
         _refusing(threading.Thread, "start", "a thread"),
         _refusing(BaseProcess, "start", "a process"),
         _refusing(subprocess.Popen, "__init__", "a program"),
-        _saving_scripts(torch.jit.RecursiveScriptModule),
+        _saving_scripts(torch.jit._script.RecursiveScriptModule),
     ]
     with (
         replaced_everywhere([(x.__wrapped__, x) for x in _replacements.values()]),

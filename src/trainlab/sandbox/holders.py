@@ -25,8 +25,10 @@ from trainlab.source import is_library, is_users, is_users_module
 
 _VALUES = (str, bytes, int, float, complex, np.generic, pathlib.PurePath, range, slice)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
+# The garbage collector changes these at any time, and a dead entry must not come back.
+_WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 # These refer to other objects, and cannot be made to refer to different ones.
-_FIXED = (
+_FIXED: tuple[type, ...] = (
     *(tuple, frozenset, functools.partial, property, staticmethod, classmethod),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -50,7 +52,7 @@ def comes_from(cls: type, packages: tuple[str, ...]) -> bool:
 
 def holds_nothing(cls: type) -> bool:
     """Whether objects of this class can be left out of a snapshot."""
-    if cls in (types.NoneType, object) or issubclass(cls, _VALUES + _TORCH_VALUES):
+    if cls in (types.NoneType, object) or issubclass(cls, _VALUES + _TORCH_VALUES + _WEAK):
         return True
     if issubclass(cls, torch.nn.Module) or _is_shared_number(cls):
         return False
@@ -177,7 +179,7 @@ _Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]  # to read a
 
 
 def _hidden_state(cls: type) -> _Access | None:
-    if issubclass(cls, torch.Generator | np.random.RandomState):
+    if issubclass(cls, torch._C.Generator | np.random.RandomState):
         return cls.get_state, cls.set_state
     if issubclass(cls, np.random.Generator):
         return lambda x: x.bit_generator.state, lambda x, to: setattr(x.bit_generator, "state", to)

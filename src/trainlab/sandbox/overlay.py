@@ -31,6 +31,9 @@ class Overlay:
     def is_empty(self) -> bool:
         return "folder" not in vars(self)
 
+    def owns(self, path: Any) -> bool:
+        return not self.is_empty and Path(os.fsdecode(path)).is_relative_to(self.folder)
+
     def discard(self) -> None:
         if not self.is_empty:
             shutil.rmtree(self.folder, ignore_errors=True)

@@ -67,7 +67,7 @@ def random_state_kept() -> Iterator[None]:
 @contextlib.contextmanager
 def not_compiling() -> Iterator[None]:
     """Run compiled and scripted code as it is written, and teach neither compiler anything."""
-    with _eager.holding(True), torch.jit.optimized_execution(False):
+    with _eager.holding(True), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         yield
 
 

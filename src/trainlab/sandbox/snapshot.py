@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # A longer container is data. It gets records of its own, apart from the state around it.
 _LONGEST_SHARING = 256
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, collections.deque)
 
 
 class Snapshot:
@@ -39,7 +39,8 @@ class Snapshot:
     def add(self, things: Iterable[object]) -> bool:
         """Remember these too, as they are now. Return whether any was new."""
         known = len(self._seen)
-        pending = collections.deque([[records.Collections([list(things)], list)]])
+        roots: list[Record] = [records.Collections([list(things)], list)]
+        pending = collections.deque([roots])
         with torch._C.DisableTorchFunction():  # a lazy parameter refuses to be asked anything
             while pending:
                 for group in self._groups(pending.popleft()):

@@ -26,7 +26,13 @@ _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _CACHE = type(functools.cache(len))
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 # A copy of one of these iterators goes on without moving the original.
-_COPYABLE = (itertools.count, itertools.repeat, *(type(iter(x)) for x in ([], (), range(0))))
+_COPYABLE: tuple[type, ...] = (
+    itertools.count,
+    itertools.repeat,
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+)
 _QUEUES = (queue.Queue, queue.SimpleQueue, asyncio.Queue)
 _CONNECTIONS = (socket.socket, subprocess.Popen, concurrent.futures.Executor)
 _CONNECTION_PACKAGES = tuple(

@@ -89,8 +89,9 @@ def numbers_in(thing: Any) -> np.ndarray | None:
     if isinstance(thing, torch.Tensor):
         if not is_readable(thing):
             return None
-        host = thing.detach().cpu()
-        return (host.float() if host.dtype is torch.bfloat16 else host).numpy()
+        with torch._C._DisableFuncTorch():  # `torch.func.grad` would wrap even a detached tensor
+            host = thing.detach().cpu()
+            return (host.float() if host.dtype is torch.bfloat16 else host).numpy()
     if not isinstance(thing, numbers.Number | np.ndarray | np.generic | list | tuple):
         return None
     try:

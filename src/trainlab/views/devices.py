@@ -27,12 +27,13 @@ def with_strays(devices: DeviceMap, facts: Facts) -> DeviceMap:
     """The map, and the strays that belong to none of the model, the optimizer and the batch."""
     failure = _first_mix(facts)
     known = {placed.array.name for placed in devices.tensors}
-    outsiders = (
-        Placed("unregistered", dataclasses.replace(operand.array, name=operand.label), stray=True)
-        for operand in (failure.operands if failure else ())
-        if operand.stray and operand.origin not in known
+    operands = failure.operands if failure and failure.stage != "the optimizer step" else ()
+    outsiders = {x.label: x.array for x in operands if x.stray and x.origin not in known}
+    placed = (
+        Placed("unregistered", dataclasses.replace(array, name=label), stray=True)
+        for label, array in outsiders.items()
     )
-    return dataclasses.replace(devices, tensors=(*devices.tensors, *outsiders))
+    return dataclasses.replace(devices, tensors=(*devices.tensors, *placed))
 
 
 def overview(devices: DeviceMap) -> Markup:

@@ -1,0 +1,287 @@
+"""Healthy ways to train that a careless sandbox would itself break, and then blame."""
+
+import copy
+
+import kit
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+import trainlab
+
+SET_UPS = []
+
+
+def healthy(build):
+    SET_UPS.append(build)
+    return build
+
+
+def whole_step(update):
+    """`update(model, optimizer, loss_of)` is a step that makes its own update."""
+
+    def build():
+        objects = kit.loop(kit.network())
+        model, optimizer = objects["model"], objects["optimizer"]
+
+        def step(batch):
+            return update(
+                model, optimizer, lambda net=model: cross_entropy(net(batch[0]), batch[1])
+            )
+
+        return objects | {"step": step}
+
+    build.__name__ = update.__name__
+    return healthy(build)
+
+
+@whole_step
+def a_weight_used_after_backward(model, optimizer, loss_of):
+    optimizer.zero_grad()
+    (loss := loss_of()).backward()
+    optimizer.step()
+    loss_of().item()
+    return loss * 2
+
+
+@whole_step
+def a_closure(model, optimizer, loss_of):
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of()).backward()
+        return loss
+
+    return optimizer.step(closure)
+
+
+@whole_step
+def lbfgs(model, _, loss_of):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+    return a_closure.__closure__[0].cell_contents(model, optimizer, loss_of)
+
+
+@whole_step
+def autograd_grad(model, optimizer, loss_of, **options):
+    weights, loss = list(model.parameters()), loss_of()
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient
+    optimizer.step()
+    return loss
+
+
+@whole_step
+def autograd_grad_on_a_retained_graph(model, optimizer, loss_of):
+    weights, loss = list(model.parameters()), loss_of()
+    gradients = torch.autograd.grad(loss, weights, retain_graph=True)
+    with torch.no_grad():
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight -= 0.1 * gradient
+    optimizer.zero_grad()
+    loss_of().backward()
+    return loss
+
+
+@whole_step
+def a_gradient_penalty(model, _, loss_of):
+    loss = loss_of()
+    gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+    return loss + sum(gradient.square().sum() for gradient in gradients)
+
+
+@whole_step
+def functional_gradients(model, optimizer, loss_of):
+    def loss_at(weights):
+        return loss_of(lambda x: torch.func.functional_call(model, weights, x))
+
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    gradients, loss = torch.func.grad_and_value(loss_at)(weights)
+    for name, weight in model.named_parameters():
+        weight.grad = gradients[name]
+    optimizer.step()
+    return loss
+
+
+@whole_step
+def sharpness_aware_steps(model, optimizer, loss_of):
+    loss_of().backward()
+    with torch.no_grad():
+        moves = [weight.add_(0.01 * weight.grad).grad.clone() for weight in model.parameters()]
+    optimizer.zero_grad()
+    (loss := loss_of()).backward()
+    with torch.no_grad():
+        for weight, move in zip(model.parameters(), moves, strict=True):
+            weight.sub_(0.01 * move)
+    optimizer.step()
+    assert all(optimizer.state[weight]["exp_avg"].any() for weight in model.parameters())
+    optimizer.zero_grad()
+    return loss
+
+
+@whole_step
+def reptile(model, _, loss_of):
+    fast = kit.network()
+    fast.load_state_dict(model.state_dict())
+    (loss := loss_of(fast)).backward()
+    torch.optim.SGD(fast.parameters(), 0.1).step()
+    for slow, learnt in zip(model.parameters(), fast.parameters(), strict=True):
+        slow.data.lerp_(learnt.data, 0.5)
+    return loss.detach()
+
+
+@whole_step
+def reptile_through_the_optimizer(model, optimizer, loss_of):
+    fast = copy.deepcopy(model)
+    (loss := loss_of(fast)).backward()
+    torch.optim.SGD(fast.parameters(), 0.1).step()
+    for slow, learnt in zip(model.parameters(), fast.parameters(), strict=True):
+        slow.grad = slow.data - learnt.data
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+@healthy
+def an_optimizer_that_steps_inside_backward():
+    objects = kit.loop(kit.network())
+    for weight in objects["model"].parameters():
+        adam = torch.optim.Adam([weight])
+        weight.register_post_accumulate_grad_hook(lambda _, x=adam: x.step() or x.zero_grad())
+    return objects | {"optimizer": None}
+
+
+@healthy
+def act_norm():
+    class ActNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.ready = nn.Parameter(torch.zeros(5)), False
+
+        def forward(self, features):
+            if not self.ready:
+                self.scale.data.copy_(features.std(0))
+                self.ready = True
+            return features / self.scale
+
+    return kit.loop(nn.Sequential(ActNorm(), kit.network()))
+
+
+@healthy
+def a_head_outside_a_model_that_runs_without_gradients():
+    model, head = kit.network(), nn.Linear(3, 3)
+
+    def step(batch):
+        with torch.no_grad():
+            features = model(batch[0])
+        return cross_entropy(head(features), batch[1])
+
+    return kit.loop(model, step=step) | {"optimizer": torch.optim.Adam(head.parameters())}
+
+
+@healthy
+def a_lazy_model():
+    return kit.loop(nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(3)))
+
+
+@healthy
+def a_scripted_model():
+    return kit.loop(torch.jit.script(nn.Sequential(nn.BatchNorm1d(5), kit.network())))
+
+
+@healthy
+def a_traced_model_with_no_step():
+    return kit.loop(torch.jit.trace(kit.network(), torch.ones(1, 5))) | {"step": None}
+
+
+@healthy
+def sparse_gradients():
+    model = nn.Embedding(16, 3, sparse=True)
+    objects = kit.loop(model, [(row, row % 3) for row in range(16)])
+    optimizer = torch.optim.SparseAdam(model.parameters())
+
+    def step(batch):
+        optimizer.zero_grad()
+        (loss := objects["step"](batch)).backward()
+        optimizer.step()
+        return loss
+
+    return objects | {"optimizer": optimizer, "step": step}
+
+
+@healthy
+def a_stream_that_is_split_among_workers():
+    class Sharded(IterableDataset):
+        def __iter__(self):
+            worker = get_worker_info()
+            return ((torch.ones(5), row % 3) for row in range(worker.id, 16, worker.num_workers))
+
+    return kit.loop(kit.network(), Sharded(), num_workers=2)
+
+
+@healthy
+def a_dataset_that_each_worker_opens():
+    class Unopened(Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, row):
+            return self.rows[row]
+
+    def open_it(_):
+        get_worker_info().dataset.rows = kit.points()
+
+    return kit.loop(kit.network(), Unopened(), num_workers=2, worker_init_fn=open_it)
+
+
+@healthy
+def a_callback_that_unfreezes():
+    class Thaw(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, train_dataloader, **_):
+            model.requires_grad_(len(train_dataloader) == state.max_steps)
+
+    model = kit.bert().requires_grad_(False)
+    return {"trainer": kit.trainer(model, kit.labelled(), callbacks=[Thaw()])}
+
+
+@healthy
+def a_trainer_that_reads_its_state_and_optimizer():
+    class Annealing(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            share = (1 + self.state.global_step + self.state.epoch) / self.state.max_steps
+            rates = self.optimizer.param_groups[0]["lr"] + self.lr_scheduler.get_last_lr()[0]
+            outputs = model(**inputs)
+            loss = outputs.loss * (share + rates)
+            return (loss, outputs) if return_outputs else loss
+
+    data = kit.labelled()
+    return {"trainer": kit.trainer(kit.bert(), data, Annealing, eval_dataset=data)}
+
+
+@pytest.mark.parametrize("build", SET_UPS)
+def test_it_is_checked_and_not_accused(build):
+    report = trainlab.check(**build())
+    assert report.findings == [], report
+    assert "a dry run reaches its end" in report.to_dict()["passed"], report
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_check_that_is_called_with_gradients_off(mode):
+    objects = kit.loop(nn.Sequential(nn.BatchNorm1d(5), kit.network()))
+    with mode():
+        report = trainlab.check(**objects)
+        assert not torch.is_grad_enabled()
+    assert "some gradient is not zero" in report.to_dict()["passed"]
+    kit.train(**objects)
+
+
+def test_a_logging_integration_is_never_set_up():
+    class Board(transformers.integrations.TensorBoardCallback):
+        def __init__(self):
+            pass
+
+        def on_train_begin(self, *_, **__):
+            raise AssertionError
+
+    assert trainlab.check(kit.trainer(kit.bert(), kit.labelled(), callbacks=[Board()])).ok

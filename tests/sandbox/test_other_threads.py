@@ -1,0 +1,88 @@
+"""The sandbox holds its own thread, and no other."""
+
+import contextlib
+import logging
+import os
+import threading
+import warnings
+
+import kit
+import pytest
+import torch
+
+import trainlab
+
+
+@contextlib.contextmanager
+def during_a_check():
+    """Run the block while another thread stands in the middle of a dry run.
+
+    The two meet through pipes, which the sandbox neither puts back nor refuses.
+    """
+    (entered, enter), (released, release) = os.pipe(), os.pipe()
+    objects = kit.loop(kit.network())
+    classify = objects["step"]
+
+    def step(batch):
+        os.write(enter, b"!")
+        os.read(released, 1)  # it returns at once when the pipe has been closed
+        return classify(batch)
+
+    thread = threading.Thread(target=trainlab.check, kwargs=objects | {"step": step})
+    thread.start()
+    os.read(entered, 1)
+    try:
+        yield
+    finally:
+        os.close(release)
+        thread.join()
+
+
+def test_another_thread_goes_on_training():
+    def trained(context):
+        torch.manual_seed(0)
+        objects = kit.loop(kit.network())
+        with context:
+            kit.train(**objects)
+        return [weight.tolist() for weight in objects["model"].parameters()]
+
+    assert trained(during_a_check()) == trained(contextlib.nullcontext())
+
+
+def test_another_thread_saves_prints_logs_and_warns(tmp_path, capsys, caplog):
+    with pytest.warns(UserWarning, match="warned"), during_a_check():  # noqa: PT031
+        torch.save(1, tmp_path / "saved.pt")
+        (tmp_path / "written").write_text("1")
+        print("printed")
+        logging.getLogger("training").warning("logged")
+        warnings.warn("warned", stacklevel=1)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["saved.pt", "written"]
+    assert (capsys.readouterr().out, caplog.messages) == ("printed\n", ["logged"])
+
+
+def test_another_thread_still_compiles():
+    graphs = []
+    with during_a_check():
+        torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
+    assert len(graphs) == 1
+
+
+def test_two_checks_at_once():
+    with during_a_check():
+        assert kit.codes(trainlab.check(**kit.loop(kit.network()))) == []
+    assert type(open) is type(len)
+
+
+def test_a_model_that_another_thread_is_running_is_left_alone():
+    objects, entered, release = kit.loop(kit.network()), threading.Event(), threading.Event()
+    objects["model"].register_forward_hook(lambda *_: entered.set() or (release.wait() and None))
+    thread = threading.Thread(target=kit.train, kwargs=objects)
+    thread.start()
+    entered.wait()
+    try:
+        report = trainlab.check(**objects)
+    finally:
+        release.set()
+        thread.join()
+    assert "another thread is running this model" in str(report)
+    assert kit.codes(report) == []

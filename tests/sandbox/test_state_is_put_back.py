@@ -1,0 +1,192 @@
+"""Whatever holds the state, and on whichever device, training after a check is the same."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import habits
+import kit
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+import trainlab
+
+HABITS = habits.STATE + habits.FILES
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")
+
+
+def history(chosen, look, device="cpu", optimizer=torch.optim.AdamW, updates=True):
+    """The state right after the look, and the state and weights after training."""
+    transformers.set_seed(0)
+    model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+    objects = kit.loop(model.to(device), kit.points(8), shuffle=True)
+    objects["optimizer"] = adam = optimizer(model.parameters(), lr=0.01)
+
+    def update(loss):
+        adam.zero_grad()
+        loss.backward()
+        adam.step()
+
+    def step(batch):
+        loss = nn.functional.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
+        loss = loss * (1 + sum(float(use() or 0) for use in uses) / 100)
+        if updates:
+            update(loss)
+        return loss
+
+    with tempfile.TemporaryDirectory() as folder:
+        made = [habit(model, Path(folder)) for habit in chosen]
+        uses = [use for use, _ in made]
+        if look:
+            report = trainlab.check(**objects | {"step": step})
+            assert kit.codes(report) == [], report
+            assert "a dry run reaches its end" in report.to_dict()["passed"], report
+        at_once = [show() for _, show in made]
+        for batch in objects["data"]:
+            loss = step(batch)
+            if not updates:
+                update(loss)
+        weights = {name: x.tolist() for name, x in model.state_dict().items()}
+        return at_once, [show() for _, show in made], weights
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_each_kind_of_state(habit):
+    assert history([habit], look=True) == history([habit], look=False)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[pytest.mark.gpu, NEEDS_CUDA])])
+def test_all_of_them_with_the_model_on_a_gpu(real):
+    with contextlib.nullcontext() if real else trainlab.simulate_gpu():
+        assert history(HABITS, True, "cuda") == history(HABITS, False, "cuda")
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.sampled_from(HABITS), min_size=2, max_size=8, unique=True),
+    st.sampled_from([torch.optim.SGD, torch.optim.AdamW, torch.optim.RMSprop]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_any_mix_of_them(chosen, optimizer, updates, on_gpu):
+    with trainlab.simulate_gpu() if on_gpu else contextlib.nullcontext():
+        options = ("cuda" if on_gpu else "cpu", optimizer, updates)
+        assert history(chosen, True, *options) == history(chosen, False, *options)
+
+
+def test_a_dataset_that_writes_into_its_own_rows():
+    pixels, tokens = np.full((300, 5), 255, np.float32), [[3] for _ in range(300)]
+
+    class Careless(Dataset):
+        def __len__(self):
+            Careless.asked = True
+            return 300
+
+        def __getitem__(self, row):
+            pixels[row] /= 255
+            tokens[row].append(1)
+            return torch.from_numpy(pixels[row]), len(tokens[row]) - 2
+
+    assert kit.codes(trainlab.check(**kit.loop(kit.network(), Careless(), num_workers=1))) == []
+    assert (pixels == 255).all()
+    assert tokens == [[3]] * 300
+    assert not hasattr(Careless, "asked")
+
+
+def test_a_samplers_epoch():
+    class Shuffling(Sampler):
+        def __init__(self):
+            self.epoch, self.order = 0, np.arange(16)
+
+        def __iter__(self):
+            self.epoch += 1
+            np.random.shuffle(self.order)
+            return iter(self.order.tolist())
+
+    sampler = Shuffling()
+    trainlab.check(**kit.loop(kit.network(), sampler=sampler))
+    assert (sampler.epoch, sampler.order.tolist()) == (0, list(range(16)))
+
+
+def test_what_compute_metrics_keeps_and_writes(tmp_path):
+    confusion = np.zeros((2, 2))
+
+    def compute_metrics(result):
+        np.add.at(confusion, (result.label_ids, result.predictions.argmax(-1)), 1)
+        np.save(tmp_path / "predictions.npy", result.predictions)
+        return kit.accuracy(result)
+
+    parts = {"eval_dataset": kit.labelled(), "compute_metrics": compute_metrics}
+    report = trainlab.check(kit.trainer(kit.bert(), kit.labelled(), **parts))
+    assert "compute_metrics runs on what it is given" in report.to_dict()["passed"]
+    assert not confusion.any()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_tokenizers_last_settings():
+    words = kit.tokenizer()
+
+    def collate(texts):
+        words.padding_side = "left"
+        return words(texts, padding=True, truncation=True, max_length=6, return_tensors="pt")
+
+    before = words.backend_tokenizer.to_str()
+    trainlab.check(kit.gpt2(), DataLoader(kit.texts(), 4, collate_fn=collate))
+    assert (words.padding_side, words.backend_tokenizer.to_str()) == ("right", before)
+
+
+def test_a_large_model_is_neither_copied_nor_changed():
+    model = nn.Sequential(nn.Linear(5, 2_000_000, bias=False), nn.AdaptiveAvgPool1d(3))
+    objects, before = kit.loop(model, kit.points(4)), model[0].weight.clone()
+    moved = []
+
+    def step(batch):
+        loss = objects["step"](batch)
+        loss.backward()
+        objects["optimizer"].step()
+        model[0].weight.data.mul_(0.5)
+        assert not objects["optimizer"].state, "Adam's moments would be twice the model"
+        moved.append(objects["optimizer"].zero_grad())
+        return loss
+
+    assert kit.codes(trainlab.check(**objects | {"step": step})) == []
+    assert torch.equal(model[0].weight, before)
+    assert objects["optimizer"].param_groups[0]["params"] == [model[0].weight]
+
+
+def test_a_graph_from_before_survives_a_step_that_updates_its_weights():
+    model = kit.network()
+    objects, pending = kit.loop(model), model(torch.randn(4, 5)).sum()
+
+    def step(batch):
+        objects["optimizer"].zero_grad()
+        objects["step"](batch).backward()
+        objects["optimizer"].step()
+
+    trainlab.check(**objects | {"step": step})
+    pending.backward()
+    assert model[0].weight.grad is not None
+
+
+def test_nothing_stays_patched_and_no_temporary_file_stays(tmp_path, monkeypatch):
+    import builtins
+    import os
+    import sys
+    import threading
+    import warnings
+
+    def process():
+        return open, builtins.open, os.stat, sys.stdout, threading.Thread.start, [*warnings.filters]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    history([habits.with_torch], look=True)  # which imports whatever adds a filter of its own
+    before = process()
+    history([habits.with_torch], look=True)
+    assert all(type(x) is type(y) and x == y for x, y in zip(process(), before, strict=True))
+    assert list(tmp_path.glob("trainlab-*")) == []
