@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.measure import in_new_process, rows_of
 
-PARTS = ("scanning", "checking", "watching", "importing", "views", "course")
+PARTS = ("scanning", "checking", "sandboxing", "watching", "importing", "views", "course")
 
 print("| work | against | measured | limit |\n| --- | --- | --- | --- |")
 missed = False

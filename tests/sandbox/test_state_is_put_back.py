@@ -190,3 +190,22 @@ def test_nothing_stays_patched_and_no_temporary_file_stays(tmp_path, monkeypatch
     history([habits.with_torch], look=True)
     assert all(type(x) is type(y) and x == y for x, y in zip(process(), before, strict=True))
     assert list(tmp_path.glob("trainlab-*")) == []
+
+
+def test_the_rows_of_a_large_dataset():
+    tokens = [list(range(100)) for _ in range(10_001)] + [[1, np.int64(2)]]
+    pictures = [torch.ones(5) for _ in tokens]
+
+    def careless(batch):
+        tokens[7].append(1)
+        tokens[8][0] = 0.0
+        tokens[-1].pop()
+        tokens[-1].append(3)
+        pictures[7].unsqueeze_(0).mul_(2)
+        return objects["step"](batch)
+
+    objects = kit.loop(kit.network())
+    assert kit.codes(trainlab.check(**objects | {"step": careless})) == []
+    assert repr(tokens[7:9]) == repr([list(range(100))] * 2)
+    assert [type(x) for x in tokens[-1]] == [int, np.int64]
+    assert pictures[7].tolist() == [1] * 5

@@ -166,3 +166,10 @@ def test_scan_seconds_bounds_the_reading_of_slow_rows(monkeypatch):
     report = trainlab.check(**kit.loop(kit.network(), Slow()), scan_seconds=0.1)
     assert report._facts.data[0].scanned <= 51
     assert "raise scan_seconds" in str(report)
+
+
+def test_a_write_that_gets_past_the_redirection(tmp_path):
+    (tmp_path / "old").write_text("yesterday")
+    native = sys.modules[os.name]  # what `os` takes its functions from
+    assert_not_run(checked_with(lambda: native.unlink(tmp_path / "old")), "old", "redirected")
+    assert (tmp_path / "old").read_text() == "yesterday"

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import textwrap
 import weakref
 
 import kit
@@ -75,3 +76,18 @@ def test_a_bare_loop_in_a_timed_cell(shell):
     shown = displayed(shell, cell)
     assert "error[label-out-of-range]" in shown
     assert "line 2: criterion(model(x), y).backward()" in shown
+
+
+def test_a_step_that_saves_with_ipythons_own_open_is_checked(shell, tmp_path):
+    shell.user_ns |= kit.loop(kit.network()) | {"path": tmp_path / "log"}
+    cell = """
+        import trainlab
+        def logging_step(batch):
+            with open(path, "a") as log:
+                log.write("step")
+            return step(batch)
+        report = trainlab.check(model, data, step=logging_step)
+    """
+    shell.run_cell(textwrap.dedent(cell)).raise_error()
+    assert "a dry run reaches its end" in shell.user_ns["report"].to_dict()["passed"]
+    assert not (tmp_path / "log").exists()

@@ -80,7 +80,6 @@ class Sandbox:
             stack.callback(_insist, snapshot.restore, _LARGEST_COMPARED_OFTEN)
             stack.callback(_insist, arrays.restore)
             stack.callback(_insist, log.restore)
-            arrays.lock()
             self._put_in_stand_ins(stack)
             self._start_afresh()
             overlay = Overlay()
@@ -100,7 +99,10 @@ class Sandbox:
         snapshot = Snapshot([*self._roots.values(), *_global_hooks()])
         self._closing.callback(_insist, snapshot.restore_versions)
         self._closing.callback(_insist, snapshot.restore)
-        return snapshot, Arrays(snapshot.instances(np.ndarray))
+        arrays = Arrays(snapshot.instances(np.ndarray))
+        self._closing.callback(_insist, arrays.unlock)
+        arrays.lock()
+        return snapshot, arrays
 
     def _put_in_stand_ins(self, cleanup: contextlib.ExitStack) -> None:
         snapshot, _ = self._state

@@ -19,8 +19,6 @@ class Arrays:
         self._all = sorted(arrays, key=lambda array: array.nbytes)
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
         self._large: list[np.ndarray] = []
-        self._locked: list[np.ndarray] = []
-        self._any_read_only = False
         self._room = MOST_COPIED_BYTES
         for array in self._all:
             if array.flags.writeable:
@@ -28,17 +26,16 @@ class Arrays:
         self._room_for_views = MOST_COPIED_BYTES
 
     def lock(self) -> None:
-        self._room_for_views = MOST_COPIED_BYTES
-        self._any_read_only = bool(self._large)
         for array in self._large:
-            self._locked.append(array)
             array.setflags(write=False)
 
-    def restore(self) -> None:
+    def unlock(self) -> None:
         # A view cannot be made writeable before the array that owns its memory.
-        for array in sorted(self._locked, key=lambda array: isinstance(array.base, np.ndarray)):
+        for array in sorted(self._large, key=lambda array: isinstance(array.base, np.ndarray)):
             array.setflags(write=True)
-        self._locked.clear()
+
+    def restore(self) -> None:
+        self._room_for_views = MOST_COPIED_BYTES
         for live, values in self._copies:
             np.copyto(live, values)
 
@@ -47,7 +44,6 @@ class Arrays:
         self._room_for_views -= max(view.nbytes, _LEAST_COST)
         if self._room_for_views < 0:
             view.setflags(write=False)
-            self._any_read_only = True
         return self._room_for_views >= 0
 
     def holds(self, address: int) -> bool:
@@ -58,7 +54,8 @@ class Arrays:
 
     def disown(self, error: BaseException, name_of: Callable[[list[np.ndarray]], str]) -> None:
         """Refuse, if the error is NumPy's answer to a write that the sandbox forbade."""
-        if self._any_read_only and isinstance(error, ValueError) and "read-only" in str(error):
+        any_locked = self._large or self._room_for_views < 0
+        if any_locked and isinstance(error, ValueError) and "read-only" in str(error):
             refuse(f"it would write into {name_of(self._large)}, which is too large to put back")
 
     def _keep(self, array: np.ndarray) -> None:
@@ -72,7 +69,7 @@ class Arrays:
 
     @functools.cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        spans = np.array(sorted(map(_span, self._all)), np.uint64).reshape(-1, 2)
+        spans = np.array(sorted(map(_span, self._all)), np.int64).reshape(-1, 2)
         return spans[:, 0], np.maximum.accumulate(spans[:, 1])
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from trainlab.sandbox.overlay import Overlay
-from trainlab.sandbox.per_thread import PerThread, replaced_everywhere
+from trainlab.sandbox.per_thread import Everywhere, PerThread
 from trainlab.sandbox.refusal import refuse
 from trainlab.simulated_gpu.stand_ins.patch import Patch, applied
 from trainlab.source import is_library, module_of, outward
@@ -313,10 +313,11 @@ def _installed() -> Iterator[None]:
         _saving_scripts(torch.jit._script.RecursiveScriptModule),
     ]
     with (
-        replaced_everywhere([(x.__wrapped__, x) for x in _replacements.values()]),
+        _everywhere.replaced([(x.__wrapped__, x) for x in _replacements.values()]),
         applied(patches),
     ):
         yield
 
 
+_everywhere = Everywhere()
 overlays: PerThread[Overlay] = PerThread(_installed)

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainlab.sandbox import records
+from trainlab.sandbox import bulk, records
 from trainlab.sandbox.object_graph import globals_used
 from trainlab.sandbox.records import Place, Record
 from trainlab.source import is_library, is_users, is_users_module
@@ -75,6 +75,9 @@ def records_of(things: Sequence[Any], cls: type) -> Iterator[Record]:
     if comes_from(cls, ("pandas.core.generic.",)):
         yield from _data_frames(things)
         return
+    if cls in (torch.Tensor, list):
+        things, cheaper = (bulk.list_records if cls is list else bulk.tensor_records)(things)
+        yield from cheaper
     yield from _built_in_state(things, cls)
     if cls.__dictoffset__:
         attributes = [object.__getattribute__(thing, "__dict__") for thing in things]

@@ -3,9 +3,11 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Generic, TypeVar
+
+from trainlab.source import is_users_module
 
 T = TypeVar("T")
 
@@ -47,24 +49,39 @@ class PerThread(Generic[T]):
                     self._installed.close()
 
 
-@contextlib.contextmanager
-def replaced_everywhere(pairs: list[tuple[object, object]]) -> Iterator[None]:
-    """Replace each function by its partner in every module, so that `from os import remove` too."""
-    try:
-        _rebind({id(original): replacement for original, replacement in pairs})
-        yield
-    finally:
-        _rebind({id(replacement): original for original, replacement in pairs})
+class Everywhere:
+    """Replaces functions in every module that names them, so that `from os import remove` too."""
+
+    def __init__(self) -> None:
+        # Searching thousands of modules is slow. These had no such name, at this size.
+        self._without: dict[str, int] = {}
+        self._searched_for: set[int] = set()
+
+    @contextlib.contextmanager
+    def replaced(self, pairs: Sequence[tuple[object, object]]) -> Iterator[None]:
+        """Each pair is a function and what takes its place."""
+        if (ids := {id(original) for original, _ in pairs}) != self._searched_for:
+            self._without, self._searched_for = {}, ids
+        try:
+            self._rebind({id(original): replacement for original, replacement in pairs})
+            yield
+        finally:
+            self._rebind({id(replacement): original for original, replacement in pairs})
+
+    def _rebind(self, replacements: Mapping[int, object]) -> None:
+        for name, module in list(sys.modules.items()):
+            if not issubclass(type(module), ModuleType):
+                continue
+            variables = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
+            if self._without.get(name) == len(variables) or _is_spared(name):
+                continue
+            if not replacements.keys().isdisjoint(map(id, variables.values())):
+                found = [(key, x) for key, x in list(variables.items()) if id(x) in replacements]
+                variables.update((key, replacements[id(x)]) for key, x in found)
+            elif not is_users_module(module):
+                self._without[name] = len(variables)
 
 
-def _rebind(replacements: Mapping[int, object]) -> None:
-    ids = set(replacements)
-    for name, module in list(sys.modules.items()):
-        # The import system calls the built-in modules directly, and writes only its own files.
-        spared = name in ("posix", "nt", "_io") or name.startswith(str(__package__))
-        if spared or not issubclass(type(module), ModuleType):
-            continue
-        variables = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
-        if not ids.isdisjoint(map(id, variables.values())):
-            found = [(key, value) for key, value in list(variables.items()) if id(value) in ids]
-            variables.update((key, replacements[id(value)]) for key, value in found)
+def _is_spared(module: str) -> bool:
+    """The import system calls the built-in modules directly, and writes only its own files."""
+    return module in ("posix", "nt", "_io") or module.startswith(str(__package__))

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from trainlab.sandbox import holders, records, stand_ins
+from trainlab.sandbox import bulk, holders, records, stand_ins
 from trainlab.sandbox.records import Record, Undo
 
 T = TypeVar("T")
@@ -26,6 +26,7 @@ _CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, collections.
 class Snapshot:
     def __init__(self, roots: Iterable[object]) -> None:
         self._records: list[Record] = []
+        self._row_tensors: list[bulk.RowTensors] = []
         self._seen: set[int] = set()
         self._found: dict[type, list[Any]] = collections.defaultdict(list)
         # What needs a stand-in, by its id, and the records that refer to such things.
@@ -46,12 +47,19 @@ class Snapshot:
                 for group in self._groups(pending.popleft()):
                     made = [x for cls, same in group.items() for x in holders.records_of(same, cls)]
                     self._records += made
+                    self._row_tensors += [x for x in made if isinstance(x, bulk.RowTensors)]
                     pending.append(made)
         return len(self._seen) > known
 
     def instances(self, kind: type[T]) -> list[T]:
         found = (things for cls, things in self._found.items() if issubclass(cls, kind))
         return list(itertools.chain.from_iterable(found))
+
+    def touch(self, tensor: torch.Tensor) -> None:
+        """Call this before a change to a tensor's shape, storage or `requires_grad`."""
+        with torch._C.DisableTorchFunction():
+            for record in self._row_tensors:
+                record.touch(tensor)
 
     def substitute(self, substitutes: records.StandIns) -> list[Any]:
         """Put stand-ins in place until `restore`. Return the things that none can replace."""

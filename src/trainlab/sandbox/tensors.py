@@ -23,6 +23,10 @@ MOST_WEIGHT_BYTES = 32e6
 _SMALL_WEIGHT_BYTES = 256e3
 # Normalisation writes these, and its schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+_CHANGE_THE_VIEW = frozenset(
+    """__set__ as_strided_ requires_grad_ resize_ resize_as_ set_ squeeze_ swapaxes_ swapdims_ t_
+    transpose_ unsqueeze_""".split()  # noqa: SIM905
+)
 
 
 class _Saved(NamedTuple):
@@ -48,6 +52,12 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
         self._over_arrays: list[Any] = []  # storages that die while their memory lives on
         self._without_storage: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._order = itertools.count()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return (
+            False  # nothing compiles in the sandbox, and the wrapper would double each call's cost
+        )
 
     # The base class would also set flags that `torch.compile` reads on every thread.
     def __enter__(self) -> "WriteLog":
@@ -123,7 +133,7 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
 
 
 class Escapes(TorchFunctionMode):
-    """Covers the writes that torch's dispatcher never sees: NumPy's, and autograd's to `grad`."""
+    """Covers what is no write to the dispatcher: NumPy's writes, a new `grad`, a new shape."""
 
     def __init__(self, log: WriteLog, arrays: Arrays, snapshot: Snapshot) -> None:
         super().__init__()
@@ -136,6 +146,8 @@ class Escapes(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "backward":
             self._adopt_leaves(args[0])
+        elif name in _CHANGE_THE_VIEW:
+            self._snapshot.touch(args[0])
         result = func(*args, **(kwargs or {}))
         if name in ("numpy", "__array__"):
             with torch._C.DisableTorchFunction():

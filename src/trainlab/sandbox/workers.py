@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import worker
 
-from trainlab.sandbox.per_thread import PerThread, replaced_everywhere
+from trainlab.sandbox.per_thread import Everywhere, PerThread
 from trainlab.source import module_of
 
 _real_worker_info = worker.get_worker_info
@@ -31,7 +31,8 @@ def _get_worker_info() -> Any:
 
 
 def _installed() -> contextlib.AbstractContextManager[None]:
-    return replaced_everywhere([(_real_worker_info, _get_worker_info)])
+    return _everywhere.replaced([(_real_worker_info, _get_worker_info)])
 
 
+_everywhere = Everywhere()
 worker_infos: PerThread[list[Any]] = PerThread(_installed)

@@ -87,11 +87,15 @@ def is_readable(tensor: torch.Tensor) -> bool:
 def numbers_in(thing: Any) -> np.ndarray | None:
     """A tensor, list or number as a NumPy array; None for anything else, such as text."""
     if isinstance(thing, torch.Tensor):
-        if not is_readable(thing):
-            return None
-        with torch._C._DisableFuncTorch():  # `torch.func.grad` would wrap even a detached tensor
-            host = thing.detach().cpu()
-            return (host.float() if host.dtype is torch.bfloat16 else host).numpy()
+        # No mode needs to see trainlab read, and `torch.func.grad` would wrap what it reads.
+        with (
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+            torch._C._DisableFuncTorch(),
+        ):
+            if not is_readable(thing):
+                return None
+            return (thing.float() if thing.dtype is torch.bfloat16 else thing).numpy(force=True)
     if not isinstance(thing, numbers.Number | np.ndarray | np.generic | list | tuple):
         return None
     try:

@@ -1,0 +1,98 @@
+"""Cheaper records for the rows of a large dataset, which nearly always stay as they are."""
+
+import functools
+import io
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from trainlab.sandbox.records import Record, Tensors, Undo
+
+_MANY_TENSORS = 10_000
+_MANY_NUMBERS = 1_000_000
+_LISTS_PACKED_TOGETHER = 1024
+
+
+def tensor_records(tensors: Sequence[torch.Tensor]) -> tuple[Sequence[torch.Tensor], list[Record]]:
+    """The tensors that need a full record, and a record for the rest."""
+    if len(tensors) <= _MANY_TENSORS:
+        return tensors, []
+    rows = [tensor for tensor in tensors if not tensor.requires_grad]
+    return [tensor for tensor in tensors if tensor.requires_grad], [RowTensors(rows)]
+
+
+def list_records(lists: Sequence[list[Any]]) -> tuple[Sequence[list[Any]], list[Record]]:
+    """The lists that need a full record, and a record for the rest."""
+    if sum(map(len, lists)) <= _MANY_NUMBERS:
+        return lists, []
+    numeric = [bool(each) and type(each[0]) in (int, float) for each in lists]
+    others = [each for each, packs in zip(lists, numeric, strict=True) if not packs]
+    packed = NumberLists()
+    candidates = itertools.compress(lists, numeric)
+    while chunk := list(itertools.islice(candidates, _LISTS_PACKED_TOGETHER)):
+        if not packed.add(chunk):
+            others += chunk
+    return others, [packed]
+
+
+class RowTensors(Record):
+    """Each is recorded only when `touch` says that something other than its values will change."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+        self._touched: list[Tensors] = []
+
+    def touch(self, tensor: torch.Tensor) -> None:
+        if id(tensor) in self._untouched:
+            self._untouched.remove(id(tensor))
+            self._touched.append(Tensors([tensor]))
+
+    def undos(self) -> Iterator[Undo]:
+        return (undo for record in self._touched for undo in record.undos())
+
+    @functools.cached_property
+    def _untouched(self) -> set[int]:
+        return set(map(id, self._tensors))
+
+
+class NumberLists(Record):
+    """Token ids, mostly. Pickled, they take a third of the memory and time that references do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._chunks: list[tuple[list[list[Any]], bytes]] = []
+
+    @property
+    def size(self) -> int:
+        return sum(len(packed) for _, packed in self._chunks)
+
+    def add(self, lists: list[list[Any]]) -> bool:
+        """False if they hold anything but Python's own plain values."""
+        if packed := _packed(lists):
+            self._chunks.append((lists, packed))
+        return bool(packed)
+
+    def undos(self) -> Iterator[Undo]:
+        for lists, packed in self._chunks:
+            if _packed(lists) != packed:
+                for live, was in zip(lists, pickle.loads(packed), strict=True):
+                    if _packed(live) != _packed(was):
+                        yield functools.partial(live.__setitem__, slice(None), was)
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, _: object) -> NoReturn:  # it is not asked about plain values
+        raise pickle.PicklingError
+
+
+def _packed(values: list[Any]) -> bytes | None:
+    packed = io.BytesIO()
+    try:
+        _PlainPickler(packed).dump(values)
+    except pickle.PicklingError:
+        return None
+    return packed.getvalue()
