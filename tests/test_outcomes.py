@@ -62,17 +62,10 @@ def test_the_learning_rates_check_claims_only_its_range():
     assert [x for x in passed if "rate" in x] == ["the learning rate is above 0 and at most 100"]
 
 
-@pytest.mark.parametrize(
-    ("check", "without", "having"),
-    [
-        ("the last, smaller batch runs", 16, 18),
-    ],
-)
-def test_a_check_with_nothing_to_try_does_not_apply(check, without, having):
-    for rows, outcome in ((without, "does not apply"), (having, "passed")):
-        assert (
-            outcomes(trainlab.check(**kit.loop(kit.network(), kit.points(rows))))[check] == outcome
-        )
+@pytest.mark.parametrize(("rows", "outcome"), [(16, "does not apply"), (18, "passed")])
+def test_a_check_with_nothing_to_try_does_not_apply(rows, outcome):
+    report = trainlab.check(**kit.loop(kit.network(), kit.points(rows)))
+    assert outcomes(report)["the last, smaller batch runs"] == outcome
 
 
 @pytest.mark.parametrize(

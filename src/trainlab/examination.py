@@ -19,7 +19,7 @@ from trainlab.probes.failures import is_out_of_memory
 from trainlab.probes.rehearsal import rehearsal, sharing_a_sandbox
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck, Skipped
-from trainlab.subject import Subject, loops, trainer
+from trainlab.subject import Subject, loops, threads, trainer
 from trainlab.subject.rows import EmptyData
 from trainlab.subject.run_folder import UnreadableRun
 from trainlab.subject.splits import datasets_of, split_of
@@ -46,6 +46,10 @@ class Examination:
         self._subject, self._scan_seconds, self._progress = subject, scan_seconds, progress
         self._hindrance = hindrance
         with sharing_a_sandbox(subject) as sandbox:
+            with contextlib.suppress(CannotCheck):  # each rehearsal says why
+                threads.require_idle(subject)
+                if subject.roots():
+                    sandbox.remember()  # describing the objects calls a dataset's `__len__`
             self.facts = self._gather()
         for name in sandbox.left_out:
             self._skip(f"what is written to {name}", "it was dropped, as it cannot be taken back")

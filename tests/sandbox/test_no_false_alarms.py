@@ -47,8 +47,7 @@ def a_weight_used_after_backward(model, optimizer, loss_of):
     return loss * 2
 
 
-@whole_step
-def a_closure(model, optimizer, loss_of):
+def step_with_closure(optimizer, loss_of):
     def closure():
         optimizer.zero_grad()
         (loss := loss_of()).backward()
@@ -58,13 +57,18 @@ def a_closure(model, optimizer, loss_of):
 
 
 @whole_step
-def lbfgs(model, _, loss_of):
-    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-    return a_closure.__closure__[0].cell_contents(model, optimizer, loss_of)
+def a_closure(_, optimizer, loss_of):
+    return step_with_closure(optimizer, loss_of)
 
 
 @whole_step
-def autograd_grad(model, optimizer, loss_of, **options):
+def lbfgs(model, _, loss_of):
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+    return step_with_closure(optimizer, loss_of)
+
+
+@whole_step
+def autograd_grad(model, optimizer, loss_of):
     weights, loss = list(model.parameters()), loss_of()
     for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
         weight.grad = gradient

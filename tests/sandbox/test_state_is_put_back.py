@@ -1,7 +1,12 @@
 """Whatever holds the state, and on whichever device, training after a check is the same."""
 
+import builtins
 import contextlib
+import os
+import sys
 import tempfile
+import threading
+import warnings
 from pathlib import Path
 
 import habits
@@ -99,6 +104,23 @@ def test_a_dataset_that_writes_into_its_own_rows():
     assert not hasattr(Careless, "asked")
 
 
+def test_a_trainers_dataset_that_loads_when_it_is_first_measured():
+    class Late(Dataset):
+        rows = None
+
+        def __len__(self):
+            self.rows = self.rows or list(kit.labelled())
+            return len(self.rows)
+
+        def __getitem__(self, row):
+            return self.rows[row]
+
+    trainer = kit.trainer(kit.bert(), Late())
+    trainer.train_dataset.rows = None
+    assert trainlab.check(trainer).findings == []
+    assert trainer.train_dataset.rows is None
+
+
 def test_a_samplers_epoch():
     class Shuffling(Sampler):
         def __init__(self):
@@ -144,7 +166,6 @@ def test_a_tokenizers_last_settings():
 def test_a_large_model_is_neither_copied_nor_changed():
     model = nn.Sequential(nn.Linear(5, 2_000_000, bias=False), nn.AdaptiveAvgPool1d(3))
     objects, before = kit.loop(model, kit.points(4)), model[0].weight.clone()
-    moved = []
 
     def step(batch):
         loss = objects["step"](batch)
@@ -152,7 +173,7 @@ def test_a_large_model_is_neither_copied_nor_changed():
         objects["optimizer"].step()
         model[0].weight.data.mul_(0.5)
         assert not objects["optimizer"].state, "Adam's moments would be twice the model"
-        moved.append(objects["optimizer"].zero_grad())
+        objects["optimizer"].zero_grad()
         return loss
 
     assert kit.codes(trainlab.check(**objects | {"step": step})) == []
@@ -175,12 +196,6 @@ def test_a_graph_from_before_survives_a_step_that_updates_its_weights():
 
 
 def test_nothing_stays_patched_and_no_temporary_file_stays(tmp_path, monkeypatch):
-    import builtins
-    import os
-    import sys
-    import threading
-    import warnings
-
     def process():
         return open, builtins.open, os.stat, sys.stdout, threading.Thread.start, [*warnings.filters]
 

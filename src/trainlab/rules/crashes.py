@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from trainlab.facts import Facts
+from trainlab.facts.crash import Crash
 from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Fix
 from trainlab.rules.measurements import FORWARD_PASS, INDICES
@@ -117,22 +118,24 @@ def _unfinished(facts: Facts) -> str | None:
     return next((f"{x.stage} raises {x.error}" for x in facts.failures), None)
 
 
-_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, name="forward pass", lacking=_unfinished)
+_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, lacking=_unfinished)
 
 
 def _step_failed(facts: Facts, failure: Failure) -> Finding:
     runs = [(run.trace.failure, f"a batch of {batch_of(run)}") for run in facts.dry_runs]
     runs += [(each.trace.failure, f"the {each.split} batches") for each in facts.evaluations]
     repeats = [(x, f"It happens on {on}.") for x, on in runs if x and failure.is_like(x)]
-    failure, where = repeats[0] if repeats else (failure, "")
-    where = f"{where} {_when(facts, repeated=bool(repeats))}".strip() if facts.crash else where
-    stage = facts.crash.failure.stage if facts.crash else failure.stage
-    guessed = facts.loop == "guess" and failure.stage == "the forward pass" and not facts.crash
+    crash = facts.crash
+    # A dry run saw the operation and its operands, and only the traceback knows the real stage.
+    stage = failure.stage
+    failure, where = repeats[0] if repeats else (failure, "No dry run repeats it." * bool(runs))
+    guessed = facts.loop == "guess" and failure.stage == "the forward pass" and not crash
     return finding(
         "note" if guessed else "error",
         "step-failed",
         f"{stage} raises {failure.error}: {failure.text}",
-        None if failure.stage == "setting up training" else where,
+        _when(crash) if crash else None,
+        None if stage == "setting up training" else where,
         _operation(failure),
         f"At that line: {listed(failure.variables, 6)}." if failure.variables else None,
         "trainlab passed the first parts of the batch to the model. If your loop calls it "
@@ -143,12 +146,10 @@ def _step_failed(facts: Facts, failure: Failure) -> Finding:
     )
 
 
-def _when(facts: Facts, repeated: bool) -> str:
-    crash = facts.crash
-    step = "" if crash is None or crash.step is None else f" at step {crash.step:,}"
-    worker = ", in a DataLoader worker" if crash and crash.in_worker else ""
-    when = f"It happened{step}{worker}. " if step or worker else ""
-    return (when + ("No dry run repeats it." if facts.traces and not repeated else "")).strip()
+def _when(crash: Crash) -> str | None:
+    step = "" if crash.step is None else f" at step {crash.step:,}"
+    worker = " in a DataLoader worker" if crash.in_worker else ""
+    return f"It happened{step}{worker}." if step or worker else None
 
 
 def _operation(failure: Failure) -> str | None:

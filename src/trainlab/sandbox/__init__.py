@@ -33,7 +33,7 @@ from trainlab.sandbox.snapshot import Snapshot
 from trainlab.sandbox.workers import worker_infos
 from trainlab.simulated_gpu import on_this_thread
 
-# Comparing a larger record after every run would cost more than the runs. It waits for `close`.
+# Comparing a larger record after every run would cost more than the runs. It waits for the end.
 _LARGEST_COMPARED_OFTEN = 2_000_000
 
 _running: "PerThread[Sandbox]" = PerThread()
@@ -87,13 +87,16 @@ class Sandbox:
             with overlays.holding(overlay), log, tensors.Escapes(log, arrays, snapshot):
                 yield
 
+    def remember(self) -> None:
+        """Take the snapshot now, and not at the first run. Closing restores it."""
+        _ = self._state
+
     def instances(self, kinds: tuple[type, ...]) -> list[Any]:
         """The objects of these classes that a run can reach."""
         return list(itertools.chain.from_iterable(map(self._state[0].instances, kinds)))
 
     @functools.cached_property
     def _state(self) -> tuple[Snapshot, Arrays]:
-        """Taken at the first run."""
         for patched in (overlays, worker_infos):  # patching is slow, so all runs share it
             self._closing.enter_context(patched.holding(None))
         snapshot = Snapshot([*self._roots.values(), *_global_hooks()])

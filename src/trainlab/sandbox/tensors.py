@@ -55,9 +55,7 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return (
-            False  # nothing compiles here, and the wrapper would double each call's cost
-        )
+        return False  # nothing compiles here, and the wrapper would double each call's cost
 
     # The base class would also set flags that `torch.compile` reads on every thread.
     def __enter__(self) -> "WriteLog":
