@@ -118,7 +118,7 @@ def _unfinished(facts: Facts) -> str | None:
     return next((f"{x.stage} raises {x.error}" for x in facts.failures), None)
 
 
-_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, lacking=_unfinished)
+_WHOLE_STEP = dataclasses.replace(FORWARD_PASS, name="whole step", lacking=_unfinished)
 
 
 def _step_failed(facts: Facts, failure: Failure) -> Finding:
