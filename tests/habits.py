@@ -6,6 +6,7 @@ scales the loss, and a function that shows the state.
 
 import array
 import collections
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -15,15 +16,20 @@ import logging
 import multiprocessing
 import os
 import random
+import shelve
 import shutil
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from os import remove
 
+import kit
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import safetensors.torch
 import torch
+from PIL import Image
 from pyarrow import parquet
 from torch import nn
 
@@ -128,8 +134,10 @@ def a_mutable_default(*_):
 @keeps_state
 def a_variable_of_the_users_module(*_):
     helpers = types.ModuleType("helpers")
-    helpers.__file__, helpers.step = "/work/team-packages/helpers.py", 0
-    return counter(lambda: helpers.step, lambda value: setattr(helpers, "step", value))
+    helpers.__file__ = "/project/team-packages/helpers.py"
+    return counter(
+        lambda: getattr(helpers, "step", 0), lambda value: setattr(helpers, "step", value)
+    )
 
 
 @keeps_state
@@ -148,6 +156,35 @@ def ids_given_on_first_sight(*_):
 def a_cache_of_random_values(*_):
     draw = functools.lru_cache(maxsize=2)(lambda key: random.random())
     return lambda: draw(0), lambda: draw.cache_info()
+
+
+@keeps_state
+def what_a_cached_function_holds(*_):
+    seen, made = [], functools.lru_cache(maxsize=4)(lambda name: [0])
+    made("counter").append(1)
+    note = functools.cache(lambda key: seen.append(key) or len(seen))
+    return lambda: made("counter").append(1) or note(len(made("counter"))), lambda: (
+        seen[:],
+        made("counter")[:],
+    )
+
+
+@keeps_state
+def a_threads_own_variables(*_):
+    local = threading.local()
+    return counter(lambda: getattr(local, "step", 0), lambda value: setattr(local, "step", value))
+
+
+@keeps_state
+def a_picture_that_is_drawn_on(*_):
+    picture = Image.new("L", (1, 1))
+    return counter(lambda: picture.getpixel((0, 0)), lambda value: picture.putpixel((0, 0), value))
+
+
+@keeps_state
+def tokens_that_are_added(*_):
+    words = kit.tokenizer()
+    return lambda: words.add_tokens(["<new>"]), lambda: len(words)
 
 
 @keeps_state
@@ -229,6 +266,7 @@ def generators_of_its_own(*_):
         np.random.default_rng(0).random,
         random.Random(0).random,
         np.random.RandomState(0).rand,
+        lambda parent=np.random.default_rng(0): parent.spawn(1)[0].random(),  # noqa: B008
     )
     generator = torch.Generator().manual_seed(0)
     return lambda: sum(x() for x in draws) + float(torch.rand(1, generator=generator)), list
@@ -370,6 +408,40 @@ def with_torch(_, folder):
 def with_safetensors(model, folder):
     safetensors.torch.save_file({"bias": torch.ones(1)}, folder / "old")
     return float(safetensors.torch.load_file(folder / "old")["bias"])
+
+
+@writes_files
+def with_a_tokenizer(_, folder):
+    kit.tokenizer().backend_tokenizer.save(str(folder / "old"))
+
+
+@writes_files
+def with_torchscript(_, folder):
+    torch.jit.script(nn.Identity()).save(str(folder / "run" / "script.pt"))
+    (folder / "run" / "script.pt").unlink()
+
+
+@writes_files
+def with_a_shelf(_, folder):
+    with shelve.open(str(folder / "shelf")) as shelf:
+        shelf["steps"] = shelf.get("steps", 0) + 1
+        return shelf["steps"]
+
+
+@writes_files
+def from_a_pool_of_threads(_, folder):
+    with ThreadPoolExecutor() as pool:
+        return sum(pool.map(lambda name: (folder / name).write_text("today"), ["old", "new"]))
+
+
+@writes_files
+def through_a_new_link(_, folder):
+    (folder / "latest").unlink(missing_ok=True)
+    (folder / "latest").symlink_to("run")
+    (folder / "latest" / "new").write_text("today")
+    with contextlib.suppress(OSError):  # it is not empty
+        (folder / "run").rmdir()
+    return len((folder / "latest" / "old").read_text())
 
 
 @writes_files

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import trainlab
 from trainlab import rules
@@ -108,6 +109,32 @@ def test_two_different_errors_are_both_reported():
         "the backward pass raises KeyError",
         "compute_metrics raises TypeError",
     ]
+
+
+def test_an_error_about_an_axis_is_not_taken_for_a_bad_label():
+    def step(batch):
+        loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return loss + batch[0].argmax(2)
+
+    model = kit.network()
+    objects = kit.loop(model, kit.points(classes=4), step)
+    assert kit.codes(trainlab.check(**objects, ignore="label-out-of-range")) == ["step-failed"]
+
+
+def test_two_errors_of_one_line_are_two():
+    doubles, wide = torch.ones(4, 5).double(), torch.ones(4, 7)
+    train, held_out = (TensorDataset(x, torch.ones(4).long()) for x in (doubles, wide))
+    report = trainlab.check(**kit.loop(kit.network(), train), eval_data=DataLoader(held_out, 4))
+    assert kit.codes(report) == ["input-dtype", "step-failed"]
+
+
+def test_a_step_on_another_model_does_not_pass_for_training_this_one():
+    stale = kit.loop(kit.network())["step"]
+    assert kit.codes(trainlab.check(**kit.loop(kit.network(), step=stale))) == ["graph-cut"]
+
+
+def test_a_report_with_no_check_says_so():
+    assert str(trainlab.check(kit.tokenizer())).startswith("No check could be made")
 
 
 def test_a_nan_in_an_unused_column_is_blamed_for_nothing():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from trainlab import rules
-from trainlab.crash.explain import diagnose_crash, last_error, why_not_a_training_failure
+from trainlab.crash.explain import diagnose_crash, last_error, original, why_not_a_training_failure
 from trainlab.diagnosis import Diagnosis, Options
 from trainlab.report import Report
 from trainlab.skipping import Skipped
@@ -85,6 +85,7 @@ def explain(error: BaseException | None = None) -> Report:
         raise ValueError("Nothing has failed yet. To look before a run, use trainlab.check.")
     if not isinstance(error, BaseException):
         raise TypeError(f"explain takes an exception, not {type(error).__name__}.")
+    error = original(error)
     if reason := why_not_a_training_failure(error):
         return Report([], [Skipped(f"the {type(error).__name__}", reason)])
     return diagnose_crash(error).report

@@ -16,10 +16,10 @@ from trainlab.probes.checkpoints import probe_run
 from trainlab.probes.devices import map_devices
 from trainlab.probes.dry_run import dry_run
 from trainlab.probes.failures import is_out_of_memory
-from trainlab.probes.rehearsal import rehearsal, sharing_a_sandbox
+from trainlab.probes.rehearsal import rehearsal, require_idle, sharing_a_sandbox
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck, Skipped
-from trainlab.subject import Subject, loops, threads, trainer
+from trainlab.subject import Subject, loops, trainer
 from trainlab.subject.rows import EmptyData
 from trainlab.subject.run_folder import UnreadableRun
 from trainlab.subject.splits import datasets_of, split_of
@@ -47,12 +47,12 @@ class Examination:
         self._hindrance = hindrance
         with sharing_a_sandbox(subject) as sandbox:
             with contextlib.suppress(CannotCheck):  # each rehearsal says why
-                threads.require_idle(subject)
+                require_idle(subject)
                 if subject.roots():
                     sandbox.remember()  # describing the objects calls a dataset's `__len__`
             self.facts = self._gather()
-        for name in sandbox.left_out:
-            self._skip(f"what is written to {name}", "it was dropped, as it cannot be taken back")
+        for check, reason in sandbox.left_out.items():
+            self._skip(check, reason)
 
     def attempt(self, check: str, probe: Callable[..., T], *arguments: Any) -> T | None:
         """A probe that cannot run, or has a fault of its own, spares the others."""
@@ -128,7 +128,7 @@ class Examination:
             run=run,
         )
         self._skip_what_was_left_out(facts)
-        if subject.model is None:
+        if subject.model is None and subject.step is None:
             return facts
         devices = attempt("devices", map_devices, subject, next(iter(runs), None), facts.failures)
         return dataclasses.replace(facts, devices=devices)
@@ -198,8 +198,8 @@ class Examination:
         joined = predict or self._subject.trainer.compute_metrics is not None
         indices = evaluation.telling_batches(survey.split, survey.worst, joined)
         evaluated = evaluation.evaluate(self._subject, survey.split, indices, predict=predict)
-        if joined and evaluated.trace.sound and not evaluated.metrics_known:
-            self._skip("compute_metrics", "it seems to need the whole set, or your own evaluate")
+        if joined and evaluated.doubt:
+            self._skip("compute_metrics", evaluated.doubt)
         return evaluated
 
     def _noise(self, evaluations: list[Evaluation]) -> Noise | None:

@@ -32,9 +32,10 @@ class _Explainer:
 
     def _explain(self, error: Exception, cell: str | None) -> None:
         # Imported here, so that loading the extension does not wait for torch.
-        from trainlab.crash.explain import diagnose_crash, why_not_a_training_failure
+        from trainlab.crash.explain import diagnose_crash, original, why_not_a_training_failure
 
-        if why_not_a_training_failure(error):
+        cause = original(error)
+        if why_not_a_training_failure(cause):
             return
         from trainlab.views.report import render
         from trainlab.widgets import host
@@ -43,7 +44,7 @@ class _Explainer:
 
         try:
             with passing_progress() as progress:
-                diagnosis = diagnose_crash(error, progress)
+                diagnosis = diagnose_crash(cause, progress)
         except KeyboardInterrupt:
             return  # the user has their traceback, and does not want to wait for more
         self.close()

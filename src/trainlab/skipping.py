@@ -1,6 +1,6 @@
 """What became of a check, and why one was not made."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 
@@ -19,10 +19,12 @@ class Skipped(NamedTuple):
         return f"{self.check} ({self.reason})"
 
 
-def mostly_skipped(checks: Iterable[Check]) -> str | None:
+def mostly_skipped(checks: Sequence[Check]) -> str | None:
     """The sentence with which a report begins, if most of the checks that apply were not made."""
     outcomes = [check.outcome for check in checks if check.outcome != "does not apply"]
     skipped = outcomes.count("skipped")
+    if checks and not outcomes:
+        return "No check could be made on what was passed."
     if 2 * skipped <= len(outcomes):
         return None
     return f"Most checks were skipped: {skipped} of {len(outcomes)} could not be made."

@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -28,6 +28,11 @@ class Line:
     number: int
     function: str
     text: str
+    last: int = field(default=0, compare=False)  # of an expression that spans several
+
+    def overlaps(self, other: "Line") -> bool:
+        ends = (max(line.number, line.last) for line in (self, other))
+        return self.file == other.file and max(self.number, other.number) <= min(ends)
 
     def __str__(self) -> str:
         place = f"{self.file}, line {self.number}"
@@ -56,7 +61,8 @@ class Site(NamedTuple):
         if lines and lines[0].endswith(":"):  # a `for` or `with` spans its whole body
             del lines[1:]
         text = " ".join(lines).replace("( ", "(").replace(" )", ")")
-        return Line(label_of(file), first, self.code.co_name, clipped(text, 160))
+        function = self.code.co_qualname.rpartition(".")[2]
+        return Line(label_of(file), first, function, clipped(text, 160), last)
 
 
 @functools.cache

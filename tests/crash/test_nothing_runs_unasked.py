@@ -77,7 +77,7 @@ def test_no_helper_and_no_statement_runs_again(source, tally):
     finding = first(error)
     assert count() == before
     assert finding.code == "label-out-of-range"
-    assert ("the batch that failed" if "closure" in source else "in row 29") in finding.evidence
+    assert "in row 29" in finding.evidence
 
 
 def test_where_a_call_is_not_allowed_the_frames_own_tensors_serve(tally):
@@ -110,16 +110,50 @@ def test_no_callback_is_called(tally):
     assert count() == 0
 
 
-def test_a_later_bad_label_does_not_explain_a_wrong_print():
+def test_no_special_method_and_no_schedule_runs_again(tally):
     source = """
+        class Settings:
+            def __getattr__(self, name):
+                return os.write(tally, b"!")
+            def __float__(self):
+                return float(os.write(tally, b"!"))
+        def rate(step):
+            return [os.write(tally, b"!")][step]
+        settings, schedule = Settings(), torch.optim.lr_scheduler.LambdaLR(adam, rate)
+        for x, y in loader:
+            criterion(net(x) * settings.scale * float(settings), y).backward()
+            schedule.step()
+    """
+    variables, count = tally
+    error, _ = crash(source, **classifier(), **variables)
+    before = count()
+    assert first(error).code == "step-failed"
+    assert count() == before
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    ['print("loss " + loss)', "loss.argmax(2)", "torch.zeros(3)[3]", "loss < None"],
+)
+def test_a_fault_in_a_later_row_does_not_explain_another_error(mistake):
+    source = f"""
         for x, y in loader:
             loss = criterion(net(x), y)
-            print("loss " + loss)
+            {mistake}
     """
-    report = trainlab.explain(crash(source, **classifier(classes=4))[0])
+    objects = classifier(classes=4)
+    objects["points"].tensors[0][21] = torch.nan
+    error, _ = crash(source, **objects)
+    report = trainlab.explain(error)
     assert kit.codes(report) == ["step-failed"]
-    assert "TypeError" in report.findings[0].message
+    assert type(error).__name__ in report.findings[0].message
     assert "label" not in str(report)
+
+
+def test_of_two_bad_labels_the_one_that_was_met_is_named():
+    train, held_out = (kit.labelled(labels=lambda row, _, x=x: x * (row == 3)) for x in (7, -1))
+    trainer = kit.trainer(kit.bert(), train, eval_dataset=held_out)
+    assert first(crash("trainer.evaluate()", trainer=trainer)[0]).message.startswith("label -1")
 
 
 def test_nor_does_it_explain_a_callbacks_error():

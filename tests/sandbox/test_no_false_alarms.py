@@ -1,6 +1,9 @@
 """Healthy ways to train that a careless sandbox would itself break, and then blame."""
 
 import copy
+import functools
+import subprocess
+import sys
 
 import kit
 import pytest
@@ -263,6 +266,43 @@ def a_trainer_that_reads_its_state_and_optimizer():
     return {"trainer": kit.trainer(kit.bert(), data, Annealing, eval_dataset=data)}
 
 
+@healthy
+def a_trainer_that_uses_its_accelerator_and_looks_up_a_callback():
+    class Twice(transformers.Trainer):
+        def training_step(self, model, inputs, *_):
+            assert self.accelerator.gradient_state.sync_gradients
+            assert self.callback_handler.callbacks
+            loss = self.compute_loss(model, self._prepare_inputs(inputs))
+            self.accelerator.backward(loss, retain_graph=True)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return {"trainer": kit.trainer(kit.bert(), kit.labelled(), Twice)}
+
+
+@healthy
+def a_callback_that_runs_a_program():
+    class Commit(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            subprocess.run([sys.executable, "--version"], check=True)
+
+    return {"trainer": kit.trainer(kit.bert(), kit.labelled(), callbacks=[Commit()])}
+
+
+@healthy
+def a_model_from_a_cached_function():
+    get_model = functools.cache(kit.network)
+    return kit.loop(get_model(), step=lambda batch: cross_entropy(get_model()(batch[0]), batch[1]))
+
+
+@whole_step
+def a_teacher_that_is_built_in_the_step(_, __, loss_of):
+    with torch.no_grad():
+        teacher = nn.Embedding(3, 3, padding_idx=0)(torch.tensor(1))
+    nn.Embedding(3, 3, padding_idx=0)
+    return loss_of() * teacher.abs().mean()
+
+
 @pytest.mark.parametrize("build", SET_UPS)
 def test_it_is_checked_and_not_accused(build):
     report = trainlab.check(**build())
@@ -278,6 +318,49 @@ def test_a_check_that_is_called_with_gradients_off(mode):
         assert not torch.is_grad_enabled()
     assert "some gradient is not zero" in report.to_dict()["passed"]
     kit.train(**objects)
+
+
+def own_train():
+    class Weighted(transformers.Trainer):
+        def train(self):
+            self.weight = 2
+            return super().train()
+
+        def compute_loss(self, model, inputs, **_):
+            return self.weight * model(**inputs).loss
+
+    return {"trainer": kit.trainer(kit.bert(), kit.labelled(), Weighted)}
+
+
+def a_metric_that_reads_the_log():
+    def compute_metrics(_):
+        return {"train_loss": trainer.state.log_history[-1]["loss"]}
+
+    data = kit.labelled()
+    trainer = kit.trainer(kit.bert(), data, eval_dataset=data, compute_metrics=compute_metrics)
+    return {"trainer": trainer}
+
+
+def the_state_of_a_fused_optimizer():
+    objects = kit.loop(kit.network())
+    weight = objects["model"][0].weight
+    optimizer = torch.optim.Adam([weight], fused=True)
+
+    def step(batch):
+        objects["step"](batch).backward()
+        optimizer.step()
+        return optimizer.state[weight]["exp_avg"].norm()
+
+    return objects | {"step": step, "optimizer": None}
+
+
+@pytest.mark.parametrize(
+    "build", [own_train, a_metric_that_reads_the_log, the_state_of_a_fused_optimizer]
+)
+def test_an_error_that_may_be_the_sandboxs_own_is_told_and_not_blamed(build):
+    report = trainlab.check(**build())
+    assert report.findings == []
+    assert any("may need" in skipped.reason for skipped in report.skipped)
 
 
 def test_a_logging_integration_is_never_set_up():

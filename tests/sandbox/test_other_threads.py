@@ -7,6 +7,7 @@ import threading
 import warnings
 
 import kit
+import numpy as np
 import pytest
 import torch
 
@@ -71,6 +72,43 @@ def test_two_checks_at_once():
     with during_a_check():
         assert kit.codes(trainlab.check(**kit.loop(kit.network()))) == []
     assert type(open) is type(len)
+
+
+@contextlib.contextmanager
+def pausing(work):
+    """Another thread does `work`, and stands between two turns of it while the block runs."""
+    paused, stop = threading.Event(), threading.Event()
+
+    def turns():
+        work()
+        paused.set()
+        stop.wait()
+
+    thread = threading.Thread(target=turns)
+    thread.start()
+    paused.wait()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_model_that_another_thread_trains_now_and_then_is_left_alone():
+    objects = kit.loop(kit.network())
+    with pausing(lambda: kit.train(**objects)):
+        assert "another thread is running this model" in str(trainlab.check(**objects))
+
+
+def test_a_large_array_that_another_thread_fills_stays_writeable():
+    replay, objects = np.zeros(10_000_000), kit.loop(kit.network())
+
+    def step(batch):
+        assert replay.flags.writeable
+        return objects["step"](batch)
+
+    with pausing(lambda: replay.fill(1)):
+        assert trainlab.check(**objects | {"step": step}).findings == []
 
 
 def test_a_model_that_another_thread_is_running_is_left_alone():

@@ -2,7 +2,11 @@
 
 import builtins
 import contextlib
+import gc
+import io
+import logging
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -119,6 +123,59 @@ def test_a_trainers_dataset_that_loads_when_it_is_first_measured():
     trainer.train_dataset.rows = None
     assert trainlab.check(trainer).findings == []
     assert trainer.train_dataset.rows is None
+
+
+def test_what_a_callback_sets_up_for_the_real_run(tmp_path):
+    logger = logging.getLogger("the real run")
+
+    class Scratch:
+        def __del__(self):
+            (tmp_path / "features").unlink()
+
+    class SetUp(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            self.scratch = Scratch()
+            self.scratch.itself = self.scratch
+            logger.addHandler(logging.FileHandler(tmp_path / "log", delay=True))
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            sys.stdout = io.StringIO()
+
+    (tmp_path / "features").touch()
+    before = signal.getsignal(signal.SIGINT), sys.stdout
+    assert trainlab.check(kit.trainer(kit.bert(), kit.labelled(), callbacks=[SetUp()])).ok
+    gc.collect()
+    assert (signal.getsignal(signal.SIGINT), sys.stdout) == before
+    assert logger.handlers == []
+    assert [path.name for path in tmp_path.iterdir()] == ["features"]
+
+
+def test_a_module_of_the_users_that_the_step_imports(tmp_path, monkeypatch):
+    (tmp_path / "late_helpers.py").write_text("steps = []")
+    monkeypatch.syspath_prepend(tmp_path)
+    objects = kit.loop(kit.network())
+
+    def step(batch):
+        import late_helpers
+
+        late_helpers.steps.append(1)
+        return objects["step"](batch)
+
+    assert trainlab.check(**objects | {"step": step}).ok
+    assert "late_helpers" not in sys.modules
+
+
+def test_a_generator_on_the_gpu():
+    with trainlab.simulate_gpu():
+        generator, objects = torch.Generator("cuda"), kit.loop(kit.network())
+        before = generator.get_state()
+
+        def step(batch):
+            return (
+                objects["step"](batch) * torch.rand((), generator=generator, device="cuda").item()
+            )
+
+        trainlab.check(**objects | {"step": step})
+        assert torch.equal(generator.get_state(), before)
 
 
 def test_a_samplers_epoch():

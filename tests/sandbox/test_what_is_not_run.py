@@ -111,7 +111,8 @@ def test_an_array_that_is_a_file(tmp_path):
     ("start", "said"),
     [
         (lambda path: threading.Thread(target=path.touch).start(), "a thread"),
-        (lambda path: ThreadPoolExecutor().submit(path.touch).result(), "a thread"),
+        (lambda _: ThreadPoolExecutor().submit(threading.Event().wait), "another thread"),
+        (lambda path: os.chdir(path.parent), "working directory"),
         (
             lambda path: subprocess.run([sys.executable, "-c", f"open({str(path)!r}, 'w')"]),
             "program",

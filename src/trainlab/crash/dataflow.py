@@ -19,9 +19,10 @@ from trainlab.crash import scopes
 from trainlab.crash.expressions import Expressions, NotAllowed
 from trainlab.crash.scopes import Scope, Statement
 from trainlab.sandbox import stand_ins
-from trainlab.subject.fields import fields_of
+from trainlab.subject.fields import fields_of, map_tensors
 
 _MOST_NESTED_HELPERS = 8
+_MOST_TURNS = 2000
 _UNKNOWN = object()
 
 
@@ -39,16 +40,24 @@ class Start(NamedTuple):
     same_batch: bool  # as failed, so that the tensors in the frames belong with `given`
 
 
-def make_failing_call(scope: Scope, start: Start) -> None:
-    flow = _Flow(scope, start)
+def make_failing_call(scope: Scope, start: Start) -> Any:
+    """Where the user's own `raise` or `assert` stopped the loop, return the loss that it saw."""
+    flow, end = _Flow(scope, start), len(scope.statements)
     # A step or a second backward pass fails only after the first pass.
-    for place, statement in flow.statements_before(len(scope.statements)):
+    for place, statement in flow.statements_before(end):
         for call in scopes.calls_in(statement.node, "backward"):
             with contextlib.suppress(NotAllowed):
                 if isinstance(statement.node, ast.Expr) and flow.is_reached(statement):
                     flow.evaluate(call, place, statement.contexts)
     assert scope.stopped_at is not None
-    flow.evaluate(scope.stopped_at, len(scope.statements), scope.contexts)
+    if not scope.raises_by_hand:
+        flow.evaluate(scope.stopped_at, end, scope.contexts)
+        return None
+    assigned = (name for x in reversed(scope.statements) for name in scopes.assigned_in(x.node))
+    for name in assigned:
+        if is_computed(held := scope.variables.get(name)) and getattr(held, "ndim", None) == 0:
+            return flow.evaluate(ast.Name(name, ast.Load()), end, ())
+    raise NotAllowed(scope.stopped_at)
 
 
 def tensors_of(thing: object) -> list[torch.Tensor]:
@@ -60,6 +69,10 @@ def tensors_of(thing: object) -> list[torch.Tensor]:
 def is_computed(thing: object) -> bool:
     """Whether it came out of a model, and so is better made again than taken from a frame."""
     return any(tensor.grad_fn is not None for tensor in tensors_of(thing))
+
+
+def _without_graph(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
 
 
 class _Flow:
@@ -106,11 +119,14 @@ class _Flow:
             of_one_batch = isinstance(held, np.ndarray) or tensors_of(held)
             if held is _UNKNOWN or (of_one_batch and not start.same_batch):
                 raise
-            return Value(held, from_frame=True)
+            # Its graph is that of the step that failed, which no backward pass may go through.
+            return Value(map_tensors(_without_graph, held) if is_computed(held) else held, True)
 
     def _traced_back(self, name: str, place: int) -> Value:
         for at, statement in reversed(self.statements_before(place)):
             if name in scopes.assigned_in(statement.node) and self.is_reached(statement):
+                if name not in self._after(at):
+                    raise NotAllowed(statement.node)
                 return Value(self._after(at)[name])
             if name in scopes.changed_in(statement.node) and self.is_reached(statement):
                 if not (value := self._value(name, at)).from_frame:
@@ -120,11 +136,24 @@ class _Flow:
             return Value(self._start.given[name])
         if name in (parameters := self._passed()):
             return Value(parameters[name])
+        if self._shares_with_caller(name):
+            assert self._caller is not None
+            return self._caller._value(name, len(self._caller._scope.statements))
         return Value(self._held(name), from_frame=True)
+
+    def _shares_with_caller(self, name: str) -> bool:
+        """Whether it is a global, or a variable of a closure, that the caller's loop may set."""
+        scope, caller = self._scope, self._scope.caller
+        if caller is None or self._start.scope is scope or name in scope.code.co_varnames:
+            return False
+        return name in caller.variables and caller.variables[name] is scope.variables.get(name)
 
     def _after(self, place: int) -> Mapping[str, Any]:
         if place not in self._results:
             node, _, contexts = self._scope.statements[place]
+            if isinstance(node, ast.For):
+                self._results[place] = self._after_loop(node, place, contexts)
+                return self._results[place]
             if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr):
                 raise NotAllowed(node)
             read = (
@@ -135,6 +164,33 @@ class _Flow:
                 reader.visit(node)
             self._results[place] = reader.variables
         return self._results[place]
+
+    def _after_loop(
+        self, loop: ast.For, place: int, contexts: Iterable[ast.expr]
+    ) -> dict[str, Any]:
+        """An inner loop, as over time steps, is followed turn by turn."""
+        if any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(loop)):
+            raise NotAllowed(loop)
+        scope, carried = scopes.of_loop(loop, self._scope), scopes.assigned_in(loop)
+        variables: dict[str, Any] = {}
+        for name in scopes.names_in(*loop.body):
+            with contextlib.suppress(NotAllowed):
+                if not (value := self._value(name, place)).from_frame:
+                    variables[name] = value.thing
+        items = self._reader([loop.iter], place).items_of(loop.iter)
+        if len(items) > _MOST_TURNS:
+            raise NotAllowed(loop)
+        with self._inside(contexts):
+            for item in items:
+                turn = Expressions(scope.code, variables)
+                turn.bind(loop.target, item)
+                flow = _Flow(scope, Start(scope, 0, turn.variables, same_batch=False), self._depth)
+                variables = dict(turn.variables)
+                for name in carried | scopes.changed_in(loop):
+                    with contextlib.suppress(NotAllowed):
+                        variables.pop(name, None)
+                        variables[name] = flow._value(name, len(scope.statements)).thing
+        return variables
 
     def _held(self, name: str) -> Any:
         thing = self._scope.variables.get(name, vars(builtins).get(name, _UNKNOWN))
@@ -183,8 +239,9 @@ class _Flow:
         """What a function of the user's returned, traced back through its source in turn."""
         if isinstance(function, MethodType):
             function, args = function.__func__, [function.__self__, *args]
+        function = inspect.unwrap(function)
         scope = scopes.of_function(function)
-        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+        bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         flow = _Flow(scope, Start(scope, 0, bound.arguments, same_batch=False), self._depth + 1)
         for place, statement in enumerate(scope.statements):

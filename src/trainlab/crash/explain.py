@@ -8,7 +8,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from trainlab.finding import TrainingStopped
-from trainlab.source import module_of
+from trainlab.source import is_library, module_of
 
 if TYPE_CHECKING:
     from trainlab.diagnosis import Diagnosis, Progress
@@ -20,6 +20,14 @@ _NO_TRAINING = "its traceback shows no Trainer, model, loader or optimizer at wo
 def last_error() -> BaseException | None:
     """The exception being handled, or else the last that ended a cell."""
     return sys.exception() or getattr(sys, "last_value", None)
+
+
+def original(error: BaseException) -> BaseException:
+    """What a loop caught, if it only raised that again in its own words."""
+    raisers = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    by_user = any(not is_library(frame.f_code.co_filename) for frame in raisers)
+    cause = error.__cause__
+    return cause if by_user and cause and not why_not_a_training_failure(cause) else error
 
 
 def why_not_a_training_failure(error: BaseException) -> str | None:

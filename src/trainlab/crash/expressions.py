@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 from trainlab.crash import allowed
@@ -58,11 +58,19 @@ def call_from(
     """Make a call from a frame that has this node's file and line, and these variables.
 
     The tracer then names the user's line and their tensors, as it does when their own code runs.
+    The frame's code is this one call, and nothing of theirs.
     """
     source = ast.Call(ast.Name("_call", ast.Load()), [], [])
     placed = ast.fix_missing_locations(ast.Expression(ast.copy_location(source, node)))
-    stub = compile(placed, code.co_filename, "eval").replace(co_name=code.co_name)
+    stub = compile(placed, code.co_filename, "eval")
+    stub = stub.replace(co_name="<trainlab>", co_qualname=code.co_qualname)
     return eval(stub, {"_call": call}, dict(variables))
+
+
+def _own_method(owner: object, name: str) -> MethodType | None:
+    """A special method that the user wrote."""
+    method = inspect.getattr_static(type(owner), name, None)
+    return MethodType(method, owner) if allowed.is_users_function(method) else None
 
 
 class Expressions(ast.NodeVisitor):
@@ -130,13 +138,22 @@ class Expressions(ast.NodeVisitor):
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         owner = self.visit(node.value)
-        getter = getattr(inspect.getattr_static(type(owner), node.attr, None), "fget", None)
+        missing = object()
+        member = inspect.getattr_static(owner, node.attr, missing)
+        getter = getattr(member, "fget", None) if isinstance(member, property) else None
+        if isinstance(member, functools.cached_property):
+            getter = member.func
         if allowed.is_users_function(getter):
             return self._through_helper(node, getter, [owner], {})
+        if member is missing and (fallback := _own_method(owner, "__getattr__")):
+            return self._through_helper(node, fallback, [node.attr], {})
         return self._call(node, getattr, owner, node.attr)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return self._operate(node, operator.getitem, self.visit(node.value), self.visit(node.slice))
+        owner, key = self.visit(node.value), self.visit(node.slice)
+        if not allowed.may_operate_on(owner) and (method := _own_method(owner, "__getitem__")):
+            return self._through_helper(node, method, [key], {})
+        return self._operate(node, operator.getitem, owner, key)
 
     def visit_Slice(self, node: ast.Slice) -> slice:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
@@ -183,10 +200,14 @@ class Expressions(ast.NodeVisitor):
         function = self.visit(node.func)
         args, kwargs = self.arguments(node)
         if not allowed.may_call(function):
-            return self._through_helper(node, function, args, kwargs)
+            helper = _own_method(function, "__call__") or function
+            return self._through_helper(node, helper, args, kwargs)
         if not allowed.may_pass([*args, *kwargs.values()]):
             raise NotAllowed(node)
         return self._call(node, function, *args, **kwargs)
+
+    def items_of(self, node: ast.expr) -> list[Any]:
+        return self._operate(node, list, self.visit(node))
 
     def holds(self, test: ast.expr) -> bool:
         return self._operate(test, bool, self.visit(test))
@@ -194,7 +215,8 @@ class Expressions(ast.NodeVisitor):
     def _through_helper(
         self, node: ast.AST, function: Any, args: list[Any], kwargs: dict[str, Any]
     ) -> Any:
-        if self._helper is None or not allowed.is_users_function(function):
+        plain = inspect.unwrap(getattr(function, "__func__", function))
+        if self._helper is None or not allowed.is_users_function(plain):
             raise NotAllowed(node)
         return self._helper(function, args, kwargs)
 
@@ -215,10 +237,10 @@ class Expressions(ast.NodeVisitor):
     def _items(self, nodes: list[ast.expr]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            starred = isinstance(node, ast.Starred) and node.value
-            items += (
-                self._operate(node, list, self.visit(starred)) if starred else [self.visit(node)]
-            )
+            if isinstance(node, ast.Starred):
+                items += self.items_of(node.value)
+            else:
+                items.append(self.visit(node))
         return items
 
     def _entries(self, keys: list[Any], values: list[ast.expr]) -> dict[Any, Any]:
@@ -233,7 +255,7 @@ class Expressions(ast.NodeVisitor):
         if not loops:
             yield self
             return
-        for item in self._operate(loops[0].iter, list, self.visit(loops[0].iter)):
+        for item in self.items_of(loops[0].iter):
             turn = Expressions(self._code, self.variables, self._helper)
             turn.bind(loops[0].target, item)
             if all(map(turn.holds, loops[0].ifs)):

@@ -24,18 +24,21 @@ class Frames:
     def __init__(self, error: BaseException) -> None:
         self.all: list[FrameType] = []  # outermost first
         self.scope: Scope | None = None  # the user's innermost, outside torch's machinery
+        self.innermost: Scope | None = None  # the same, or a comprehension within it
         self.called: FrameType | None = None  # the frame that this scope called
         self._error = error
         entry, in_machinery = error.__traceback__, False
         while entry is not None:
             frame, outer = entry.tb_frame, next(reversed(self.all), None)
             self.all.append(frame)
-            in_machinery |= _is_machinery(frame)
+            # An optimizer calls back a closure, which is a part of the loop.
+            in_machinery |= _is_machinery(frame) and not module_of(frame).startswith("torch.optim.")
             users = not is_library(frame.f_code.co_filename)
-            if users and not in_machinery and frame.f_code.co_name not in _COMPREHENSIONS:
-                scope = scopes.of_frame(frame, entry.tb_lasti, outer)
-                scope.caller = self.scope
-                self.scope, self.called = scope, None
+            if users and not in_machinery:
+                scope = self.innermost = scopes.of_frame(frame, entry.tb_lasti, outer)
+                scope.caller, self.called = self.scope, None
+                if frame.f_code.co_name not in _COMPREHENSIONS:
+                    self.scope = scope
             elif not users and self.called is None and module_of(frame).startswith("torch."):
                 self.called = frame
             entry = entry.tb_next

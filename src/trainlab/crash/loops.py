@@ -21,7 +21,7 @@ _PASS_THROUGH = ("tqdm", "track", "iter", "islice", "cycle")
 class Loop(NamedTuple):
     data: Any
     variable: str | None  # the user's expression for `data`; None if it is the batch that failed
-    step: Callable[[Any], None] | None = None
+    step: Callable[[Any], Any] | None = None
     reads: Mapping[str, Any] = {}  # the variables that `step` may use
     trains: bool | None = None  # None if the source does not say
 
@@ -38,6 +38,8 @@ def in_training_loop(scope: Scope) -> bool:
 
 
 def reads_tensors(scope: Scope) -> bool:
+    if scope.raises_by_hand or getattr(scope.stopped_at, "attr", None) == "backward":
+        return True  # a guard on the loss, or a loss that is None
     read = map(scope.variables.get, scopes.names_in(scope.stopped_at))
     return any(isinstance(thing, torch.nn.Module) or tensors_of(thing) for thing in read)
 
@@ -54,7 +56,7 @@ def over_its_data(scope: Scope) -> Loop | None:
                 if loop is outer.stopped_at or scope.stopped_at is None:
                     return Loop(data, variable, trains=_trains(outer, loop))
                 step = _step_for_any_batch(scope, outer, place, target)
-                return Loop(data, variable, step, _reads(scope, outer, place), _trains(outer, loop))
+                return Loop(data, variable, step, _reads(scope, outer), _trains(outer, loop))
     return None
 
 
@@ -73,32 +75,35 @@ def over_the_failing_batch(scope: Scope) -> Loop | None:
     first = next(iter(row))
     alone = first if len(row) == 1 and isinstance(row[first], Mapping) else None
 
-    def step(batch: Any) -> None:
+    def step(batch: Any) -> Any:
         given = {alone: batch} if alone else batch
-        dataflow.make_failing_call(scope, Start(scope, place, given, same_batch=True))
+        return dataflow.make_failing_call(scope, Start(scope, place, given, same_batch=True))
 
-    return Loop([row[alone] if alone else row], None, step, _reads(scope, None, place))
+    return Loop([row[alone] if alone else row], None, step, _reads(scope, None))
 
 
 def _step_for_any_batch(
     scope: Scope, outer: Scope, place: int, target: ast.expr
-) -> Callable[[Any], None]:
-    def step(batch: Any) -> None:
+) -> Callable[[Any], Any]:
+    def step(batch: Any) -> Any:
         turn = Expressions(outer.code, {})
         turn.bind(target, batch)
-        dataflow.make_failing_call(scope, Start(outer, place, turn.variables, same_batch=False))
+        return dataflow.make_failing_call(
+            scope, Start(outer, place, turn.variables, same_batch=False)
+        )
 
     return step
 
 
-def _reads(scope: Scope, outer: Scope | None, place: int) -> dict[str, Any]:
-    """The variables that the source names, from the start of the loop's turn to the failure."""
+def _reads(scope: Scope, outer: Scope | None) -> dict[str, Any]:
+    """The variables that the loop's source names, and that of the functions that it is in."""
     found: dict[str, Any] = {}
     for each in scope.outward():
-        first = place if each is (outer or scope) else max(each.loops.values(), default=0)
-        statements = each.statements[first if outer is None or each is outer else 0 :]
-        tests = (condition.test for x in statements for condition in x.conditions)
-        for name in scopes.names_in(each.stopped_at, *(x.node for x in statements), *tests):
+        tests = [condition.test for x in each.statements for condition in x.conditions]
+        before = [*(statement.node for statement in each.statements), *tests]
+        # At the top of a cell, what stands before the loop is the rest of the notebook's work.
+        source = [*each.loops][:1] if each.loops and each.caller is None else [*before, *each.loops]
+        for name in scopes.names_in(each.stopped_at, *source):
             if name in each.variables:  # two scopes may each have a variable of one name
                 taken = found.get(name, each.variables[name]) is not each.variables[name]
                 found[f"{each.code.co_name}.{name}" if taken else name] = each.variables[name]
@@ -109,7 +114,7 @@ def _reads(scope: Scope, outer: Scope | None, place: int) -> dict[str, Any]:
 
 def _data_of(scope: Scope, loop: ast.For) -> tuple[Any, str, ast.expr] | None:
     """What a loop reads, the expression for it, and the target that takes each batch."""
-    source, target = loop.iter, loop.target
+    source, target = _as_assigned(scope, loop.iter), loop.target
     while isinstance(source, ast.Call) and source.args:
         if scopes.called_name(source) == "enumerate" and isinstance(target, ast.Tuple):
             target = target.elts[-1]
@@ -126,8 +131,18 @@ def _data_of(scope: Scope, loop: ast.For) -> tuple[Any, str, ast.expr] | None:
         except (CannotCheck, AttributeError, LookupError, TypeError):  # it has been rebound since
             return None
     data = _unwrapped(found)
-    variable = ast.unparse(source) + ".iterable" * (data is not found)
+    variable = ast.unparse(source) if data is found else f"{ast.unparse(source)}.iterable"
     return (data, variable, target) if _gives_batches(data) else None
+
+
+def _as_assigned(scope: Scope, node: ast.expr) -> ast.expr:
+    """For `bar = tqdm(enumerate(loader))`, whose variable hides the loader."""
+    held = _unwrapped(scope.variables.get(node.id)) if isinstance(node, ast.Name) else None
+    for statement in reversed(scope.statements) if isinstance(held, Iterator) else ():
+        assigns = scopes.assigned_in(statement.node) == set(scopes.names_in(node))
+        if assigns and isinstance(statement.node, ast.Assign):
+            return statement.node.value
+    return node
 
 
 def _unwrapped(thing: Any) -> Any:

@@ -29,9 +29,10 @@ def readings(frames: Frames) -> Iterator[Given]:
     if frames.trainer is not None:
         yield from _of_trainer(frames)
         return
-    for find in (loops.over_its_data, loops.over_the_failing_batch) if frames.scope else ():
-        if frames.scope and (loop := find(frames.scope)):
-            yield _of_loop(frames, loop)
+    if frames.scope and (loop := loops.over_its_data(frames.scope)):
+        yield _of_loop(frames, loop)
+    if frames.innermost and (loop := loops.over_the_failing_batch(frames.innermost)):
+        yield _of_loop(frames, loop)
     if loop := _failing_call(frames):
         yield _of_loop(frames, loop)
     if (loader := _loader(frames)) is not None:
@@ -92,7 +93,7 @@ def _failing_call(frames: Frames) -> Loop | None:
         args = [values.pop(name) for name in first_two]
         kwargs = values
     places = [f"[{place}]" for place in range(len(args))]
-    scope = frames.scope
+    scope = frames.innermost
 
     def step(row: dict[str, Any]) -> None:
         call = functools.partial(function, *map(row.pop, places), **row)

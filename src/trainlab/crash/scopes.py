@@ -2,15 +2,18 @@
 
 import ast
 import contextlib
+import dis
 import inspect
 import itertools
 import linecache
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_CHANGES_ITS_OWNER = re.compile(r"\w+_|append|pop|update")
 
 
 class Condition(NamedTuple):
@@ -33,6 +36,7 @@ class Scope:
     variables: dict[str, Any]  # as they are now
     statements: list[Statement] = field(default_factory=list)  # in order, before `stopped_at`
     stopped_at: ast.expr | ast.stmt | None = None
+    raises_by_hand: bool = False  # that place is a `raise` or an `assert`
     contexts: tuple[ast.expr, ...] = ()  # around that place
     loops: dict[ast.For | ast.While, int] = field(default_factory=dict)  # with where each begins
     caller: "Scope | None" = None
@@ -46,8 +50,9 @@ class Scope:
 def of_frame(frame: FrameType, instruction: int, outer: FrameType | None) -> Scope:
     """If the source cannot be read, the scope has variables alone."""
     scope = Scope(_with_source(frame, outer), {**frame.f_globals, **frame.f_locals})
-    _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), instruction // 2, None))
-    path = _path_to(_parsed(scope.code), (line or 0, column or 0))
+    positions = next(itertools.islice(frame.f_code.co_positions(), instruction // 2, None))
+    first_line, last_line, first_column, last_column = (part or 0 for part in positions)
+    path = _path_to(_parsed(scope.code), (last_line, last_column))
     if not path:
         return scope
     functions = [at for at, node in enumerate(path[:-1]) if isinstance(node, _FUNCTIONS)]
@@ -62,8 +67,8 @@ def of_frame(frame: FrameType, instruction: int, outer: FrameType | None) -> Sco
         elif isinstance(parent, ast.For | ast.While):
             scope.loops[parent] = len(scope.statements)
         _flatten(block[: block.index(child)], scope.statements, (), scope.contexts)
-    start = next(itertools.islice(frame.f_code.co_positions(), instruction // 2, None))
-    exact = (x for x in reversed(path) if _start(x) <= (start[0] or 0, start[2] or 0))
+    scope.raises_by_hand = dis.opname[frame.f_code.co_code[instruction]] == "RAISE_VARARGS"
+    exact = (node for node in reversed(path) if _start(node) <= (first_line, first_column))
     scope.stopped_at = next((x for x in exact if isinstance(x, ast.expr | ast.stmt)), None)
     return scope
 
@@ -85,6 +90,13 @@ def of_function(function: FunctionType) -> Scope:
     return scope
 
 
+def of_loop(loop: ast.For, around: Scope) -> Scope:
+    """One turn of a loop that has ended."""
+    scope = Scope(around.code, around.variables)
+    _flatten(loop.body, scope.statements, (), ())
+    return scope
+
+
 def names_in(*nodes: ast.AST | None) -> list[str]:
     parts = (part for node in nodes if node is not None for part in ast.walk(node))
     return list(dict.fromkeys(part.id for part in parts if isinstance(part, ast.Name)))
@@ -101,9 +113,8 @@ def changed_in(node: ast.AST) -> set[str]:
     for part in ast.walk(node):
         if isinstance(part, ast.Subscript) and not isinstance(part.ctx, ast.Load):
             changed.append(part)
-        elif isinstance(part, ast.Call) and isinstance(part.func, ast.Attribute):
-            method = part.func.attr
-            changed += [part.func] * (method.endswith("_") or method in ("append", "pop", "update"))
+        elif isinstance(part, ast.Call) and _CHANGES_ITS_OWNER.fullmatch(called_name(part)):
+            changed.append(part.func)
     return {root.id for root in map(_root, changed) if isinstance(root, ast.Name)}
 
 

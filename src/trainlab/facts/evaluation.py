@@ -61,6 +61,7 @@ class Evaluation:
     predicted: int | None = None  # prediction rows at the end, projected unless `whole`
     metrics: Mapping[str, float] | None = None  # as `evaluate` names them, timings left out
     metrics_known: bool = False  # `metrics` has every key that `evaluate` would return
+    doubt: str | None = None  # why `compute_metrics` could not be judged
     # The change to its input after which a failing `compute_metrics` ran.
     cure: Literal["padding", "label padding", "first output", "token ids"] | None = None
     metrics_type: str | None = None  # of what `compute_metrics` returned, if that is no dict

@@ -101,19 +101,19 @@ class Failure:
     operands: tuple[Operand, ...] = ()
     variables: tuple[Array, ...] = ()  # the tensors at the user's line
     raised_in: tuple[str, ...] = ()  # the functions in its traceback, as `Trainer.train`
+    guards_a_nan: bool = False  # the user raised it, with a loss in hand that is not finite
     out_of_memory: bool = False
 
     def is_like(self, other: "Failure") -> bool:
         """Whether they are one error, met on other rows or in another run."""
         same_words = re.sub(r"\d+", "", self.text) == re.sub(r"\d+", "", other.text)
-        same_place = self.line is not None and (self.line, self.stage) == (other.line, other.stage)
+        # A traceback has no operands to tell two errors of one line apart.
+        lines = self.line and other.line and self.line.overlaps(other.line)
+        both_traced = self.operation and other.operation
+        same_place = lines and self.stage == other.stage and not both_traced
         # torch's collator words its errors differently in a worker.
-        stacking = (self.error, self.stage, other.stage) == (
-            "RuntimeError",
-            "collating",
-            "collating",
-        )
-        return self.error == other.error and (same_words or same_place or stacking)
+        stacking = self.error == "RuntimeError" and self.stage == other.stage == "collating"
+        return self.error == other.error and bool(same_words or same_place or stacking)
 
     @property
     def mixes_devices(self) -> bool:

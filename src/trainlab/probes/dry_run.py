@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from trainlab.facts.trace import DryRun, Stage, Trace
+from trainlab.facts.trace import DryRun, Failure, Stage, Trace
 from trainlab.probes.failures import failure_from
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tracing import Tracer
 from trainlab.sandbox.object_graph import Parts, reach
 from trainlab.skipping import CannotCheck
-from trainlab.subject import Subject, loops
+from trainlab.subject import Subject, loops, trainer
 from trainlab.subject.fields import describe_fields
 from trainlab.subject.splits import Batch, Split, batch_of_one, has_batch_axis
 
@@ -26,10 +26,20 @@ def dry_run(
     """Without `model`, stop after collating. `training` overrides the split's own mode."""
     training = split.training if training is None else training
     run = _attempt(subject, split, rows, model, training, hunt=False)
+    if (failure := run.trace.failure) and _may_need_own_train(subject, failure):
+        raise CannotCheck(f"it may need what your own train() sets up: {failure.text}")
     loss = run.trace.loss
     if loss is not None and not math.isfinite(loss):
         return _attempt(subject, split, rows, model, training, hunt=True)
     return run
+
+
+def _may_need_own_train(subject: Subject, failure: Failure) -> bool:
+    """A subclass's `train` is never called, and may give the Trainer attributes."""
+    live = subject.trainer
+    if live is None or trainer.has_begun(live) or not trainer.overrides(live, "train"):
+        return False
+    return failure.error == "AttributeError" and type(live).__name__ in failure.text
 
 
 def with_working_layout(subject: Subject, split: Split, first: DryRun) -> tuple[Split, DryRun]:
@@ -48,7 +58,7 @@ def _attempt(
     subject: Subject, split: Split, rows: Batch, model: bool, training: bool, hunt: bool
 ) -> DryRun:
     run = DryRun(split.name, training, rows)
-    with rehearsal(subject) as failure:
+    with rehearsal(subject, training=training) as failure:
         if failure is not None:
             return dataclasses.replace(run, trace=Trace(failure=failure))
         stage: Stage = "reading rows"
@@ -98,6 +108,12 @@ def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:
         if loss is None:
             return
         meant_to_train = subject.step is not None or subject.optimizer is not None
-        if training and tracer.gradients.are_due(loss) and (meant_to_train or loss.requires_grad):
+        if (
+            training
+            and tracer.gradients.need_backward(loss)
+            and (meant_to_train or loss.requires_grad)
+        ):
             loss.backward()
+        elif tracer.gradients.computed:
+            tracer.gradients.read_assigned()
         tracer.note_loss(loss)  # a gradient scaler multiplies the one that `backward` sees

@@ -12,10 +12,11 @@ import psutil
 import torch
 
 from trainlab.facts.evaluation import EvalBatch, Evaluation, LossReturn, Misreading
-from trainlab.facts.trace import Array, Stage
+from trainlab.facts.trace import Array, Failure, Stage
 from trainlab.probes import cures, misreadings
 from trainlab.probes.rehearsal import rehearsal
 from trainlab.probes.tracing import Tracer
+from trainlab.sandbox.object_graph import reach
 from trainlab.sandbox.records import storage_key
 from trainlab.source import last_return
 from trainlab.subject import Subject, anatomy, loops, trainer
@@ -55,7 +56,7 @@ def evaluate(
 ) -> Evaluation:
     """With `predict`, predictions are kept even if no metric asks for them, as `predict` does."""
     live, rows = subject.trainer, split.rows.count
-    with rehearsal(subject):
+    with rehearsal(subject, training=False):
         prepare()
         loops.set_up(subject, split, training=False)
         tracer = Tracer(subject)
@@ -71,8 +72,15 @@ def evaluate(
     known = trace.failure is None and not trainer.overrides(live, "evaluate")
     failure = trace.failure
     in_doubt = failure and failure.stage == "compute_metrics" and not (whole or recorder.cure)
+    doubt = None if known else "it may need your own evaluate"
     if failure and in_doubt and failure.error not in _REGARDLESS_OF_ROWS:
-        trace = dataclasses.replace(trace, failure=None)  # it may need the rows that were left out
+        doubt = f"it raises {failure.error} on a part of the set, and may need all of it"
+    elif failure and _may_need_a_run(subject, failure):
+        doubt = f"it raises {failure.error} before training, and may need what a run leaves"
+    elif failure:
+        doubt = None
+    if doubt:
+        trace = dataclasses.replace(trace, failure=None)
     batches = _with_joins(recorder.seen) if live.args.eval_do_concat_batches else recorder.seen
     dropped = rows % split.batch_size if rows and split.drop_last else 0
     kept = [array for batch in batches for array in batch.predictions]
@@ -89,6 +97,7 @@ def evaluate(
         predicted=None if trace.failure else _predicted(batches, split.batch_count, remainder),
         metrics={k: float(v) for k, v in metrics.items() if isinstance(v, numbers.Real)} or None,
         metrics_known=known,
+        doubt=doubt,
         cure=recorder.cure,
         metrics_type=recorder.metrics_type,
         unsaveable={k: type(v).__name__ for k, v in metrics.items() if not _is_json(v)},
@@ -99,6 +108,17 @@ def evaluate(
         free_bytes=_free_bytes(device),
         trace=trace,
     )
+
+
+def _may_need_a_run(subject: Subject, failure: Failure) -> bool:
+    """Whether `compute_metrics` may have missed the Trainer's log, or a callback's notes."""
+    live = subject.trainer
+    missing = failure.error in ("AttributeError", "IndexError", "KeyError")
+    if failure.stage != "compute_metrics" or not missing or not subject.asked:
+        return False
+    held = {id(thing) for _, thing in reach({"compute_metrics": live.compute_metrics})}
+    keepers = (live, *trainer.users_callbacks(live))
+    return not trainer.has_begun(live) and not held.isdisjoint(map(id, keepers))
 
 
 class _Recorder:

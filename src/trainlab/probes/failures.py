@@ -1,9 +1,12 @@
 """Describe an exception from the user's pipeline: their line, their variables, the devices."""
 
+import contextlib
 import dataclasses
+import dis
 import re
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 
 import torch
@@ -21,7 +24,7 @@ _TAKE_LENGTHS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"})
 
 
 def failure_from(error: BaseException, stage: Stage) -> Failure:
-    sandbox.disown(error)
+    sandbox.refuse_if_own_doing(error, in_optimizer(error))
     places = users_frames(error)
     failure = Failure(
         stage,
@@ -39,7 +42,21 @@ def failure_from(error: BaseException, stage: Stage) -> Failure:
         for name, tensor in _tensors_at(frame)
         if _mentions(line.text, name)
     ]
-    return dataclasses.replace(failure, line=line, variables=tuple(variables[:_MOST_VARIABLES]))
+    raised_by_hand = dis.opname[site.code.co_code[site.instruction]] == "RAISE_VARARGS"
+    return dataclasses.replace(
+        failure,
+        line=line,
+        variables=tuple(variables[:_MOST_VARIABLES]),
+        guards_a_nan=raised_by_hand and any(_is_bad_loss(x) for _, x in _tensors_at(frame)),
+    )
+
+
+def _is_bad_loss(tensor: torch.Tensor) -> bool:
+    if tensor.ndim or tensor.grad_fn is None:
+        return False
+    with contextlib.suppress(RuntimeError):  # after a device-side assert
+        return not tensor.isfinite()
+    return False
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -52,7 +69,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def in_optimizer(error: BaseException) -> bool:
     """Whether an optimizer raised it, and not a closure that the optimizer called."""
     for frame in reversed(frames_of(error)):
-        if isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+        owner = frame.f_locals.get(next(iter(frame.f_code.co_varnames), "self"))
+        if isinstance(owner, torch.optim.Optimizer) and frame.f_code.co_name == "step":
             return True
         if not is_library(frame.f_code.co_filename):
             break
@@ -125,7 +143,7 @@ def _tensors_at(frame: FrameType) -> Iterator[tuple[str, torch.Tensor]]:
             continue
         if isinstance(thing, torch.Tensor):
             yield name, thing
-        elif isinstance(thing, Mapping) and len(thing) < 32:
+        elif isinstance(thing, dict | UserDict) and len(thing) < 32:
             inside = [(f"{name}[{key!r}]", part) for key, part in thing.items()]
         elif isinstance(thing, tuple | list) and len(thing) < 32:
             inside = [(f"{name}[{index}]", part) for index, part in enumerate(thing)]

@@ -25,7 +25,7 @@ def find_source(
     subject: Subject, split: Split, run: DryRun, evaluation: Evaluation | None
 ) -> Noise:
     """`run` is a sound dry run of the split in eval mode."""
-    with rehearsal(subject):
+    with rehearsal(subject, training=False):
         if not split.training:  # augmenting the training rows is the point
             reads = [split.rows.fetch(run.rows) for _ in range(2)]
             if fields := _differing(zip(*reads, strict=True)):
@@ -97,7 +97,7 @@ def _mean_loss(
     on_batch: Callable[[int], None],
 ) -> dict[str, float]:
     losses = []
-    with rehearsal(subject):
+    with rehearsal(subject, training=False):
         prepare()
         loops.set_up(subject, split, training=False)
         for done, index in enumerate(indices):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from trainlab.facts.trace import Failure
 from trainlab.probes.failures import failure_from
-from trainlab.sandbox import Sandbox, is_running
+from trainlab.sandbox import Sandbox, is_running, other_threads
 from trainlab.sandbox.per_thread import PerThread
 from trainlab.skipping import CannotCheck
-from trainlab.subject import Subject, anatomy, threads, trainer
+from trainlab.subject import Subject, anatomy, trainer
 
 _shared: PerThread[tuple[Subject, Sandbox]] = PerThread()
 
@@ -24,21 +24,31 @@ def sharing_a_sandbox(subject: Subject) -> Iterator[Sandbox]:
 
 
 @contextlib.contextmanager
-def rehearsal(subject: Subject) -> Iterator[Failure | None]:
-    """Whatever the block does is taken back. It gets the failure of the set-up, if that raised."""
-    threads.require_idle(subject)
+def rehearsal(subject: Subject, *, training: bool = True) -> Iterator[Failure | None]:
+    """Whatever the block does is taken back. It gets the failure of the set-up, if that raised.
+
+    Unless `training`, a Trainer that has trained is left as its run left it.
+    """
+    require_idle(subject)
     with sharing_a_sandbox(subject) as sandbox, sandbox.run():
         for wrapper in sandbox.instances(anatomy.PARALLEL_WRAPPERS):
             wrapper.forward = wrapper.module.__call__  # no threads and no collectives
-        yield None if subject.trainer is None else _set_up_trainer(subject)
+        yield None if subject.trainer is None else _set_up_trainer(subject, training)
 
 
-def _set_up_trainer(subject: Subject) -> Failure | None:
-    callbacks = trainer.users_callbacks(subject.trainer)
+def require_idle(subject: Subject) -> None:
+    """Putting back objects that are in use would undo the other thread's work."""
+    used = other_threads.in_use()
+    parts = subject.model.modules() if used and subject.model is not None else ()
+    if not used.isdisjoint(map(id, (subject.trainer, subject.optimizer, *parts))):
+        raise CannotCheck("another thread is running this model: check it when that has ended")
+
+
+def _set_up_trainer(subject: Subject, training: bool) -> Failure | None:
     trainer.isolate(subject.trainer)
     try:
-        if subject.asked:
-            trainer.begin_training(subject.trainer, callbacks)
+        if subject.asked and (training or not trainer.has_begun(subject.trainer)):
+            trainer.begin_training(subject.trainer)
     except CannotCheck:
         raise
     except Exception as error:  # noqa: BLE001  A dry run reports it.

@@ -1,21 +1,22 @@
 """Which errors a rule's finding accounts for. Any other is reported as `step-failed`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from trainlab.facts import Facts
 from trainlab.facts.data import TableUse
-from trainlab.facts.trace import Failure, IndexKind, Stage
+from trainlab.facts.trace import Failure, Lookup, Stage, Trace
 from trainlab.rules.phrases import failed_runs
 
 Accounts: TypeAlias = Callable[[Facts, Failure], object]
 
 # A real run's error has no operands to read, so here torch's words are all that there is.
-_FOR_A_TARGET = re.compile(r"Target -?\d+ is out of bounds")
-_FOR_AN_INDEX = re.compile(
-    r"index out of range in self|out of (bounds|DATA bounds|range)\b.|Class values must be"
-    r"|range of \[0, |valid range|device-side assert|embedding_bag"
+_FOR_A_TARGET = re.compile(r"Target (-?\d+) is out of bounds")
+_FOR_A_SIZE = re.compile(r"index -?\d+ is out of bounds for dimension \d+ with size (\d+)")
+_FOR_A_TABLE = re.compile(
+    r"index out of range in self|Class values must be|embedding_bag|out of DATA bounds"
+    r"|is out of bounds: |valid range|target values must be|INDICES element"
 )
 
 
@@ -41,24 +42,45 @@ def failure_of_a_loss(facts: Facts, failure: Failure) -> bool:
     return any(failure.operation == call.function for x in facts.traces for call in x.losses)
 
 
-def bad_index(*kinds: IndexKind) -> Accounts:
-    def accounts(facts: Facts, failure: Failure) -> bool:
-        uses = [use for use in facts.tables if use.bad and use.kind in kinds]
-        lost = facts.crash is not None and facts.crash.cuda_lost and failure is facts.crash.failure
-        return any(lost or _raises(facts, use, failure) for use in uses)
-
-    return accounts
+def bad_index(reported: Callable[[Facts], Iterable[TableUse]]) -> Accounts:
+    """For a rule whose findings are about these uses of a table."""
+    return lambda facts, failure: any(raises(facts, use, failure) for use in reported(facts))
 
 
-def _raises(facts: Facts, use: TableUse, failure: Failure) -> bool:
-    if _FOR_A_TARGET.search(failure.text):
-        return use.kind == "label"
-    if _FOR_AN_INDEX.search(failure.text):
-        return True
-    # A table that is too short is often met as a size, and some models check the ids themselves.
-    traces = (trace for trace in facts.traces if trace.failure == failure)
-    same_run = any(lookup.bad for trace in traces for lookup in trace.lookups)
+def crash_first(facts: Facts, uses: Iterable[TableUse]) -> list[TableUse]:
+    """Of several faults, a rule reports the one that was met."""
+    crash = facts.crash
+    return sorted(uses, key=lambda use: not (crash and raises(facts, use, crash.failure)))
+
+
+def raises(facts: Facts, use: TableUse, failure: Failure) -> bool:
+    """Whether the failure is what the bad indices of this use lead to."""
+    if facts.crash and facts.crash.cuda_lost:
+        return True  # the assert surfaces anywhere, as any error
+    repeats = [trace for trace in facts.traces if trace.failure and failure.is_like(trace.failure)]
+    if any(not _bad_lookups(trace, use) for trace in repeats):
+        return False  # it happens without them too
     sizes = {use.rows, use.capacity} & set(map(int, re.findall(r"\d+", failure.text)))
-    if use.kind == "position":
-        return bool(sizes) or (same_run and failure.operation is not None)
-    return bool(sizes) and failure.error == "ValueError"
+    in_torch = any(trace.failure and trace.failure.operation for trace in repeats)
+    if use.kind == "position" and (sizes or in_torch):
+        return True  # a table that is too short is often met as a shape
+    if failure.error == "ValueError":
+        return bool(sizes)  # some models check the ids themselves
+    lines = [x.line for trace in facts.traces for x in _bad_lookups(trace, use) if x.line]
+    if failure.line and lines and not any(map(failure.line.overlaps, lines)):
+        return False
+    if target := _FOR_A_TARGET.search(failure.text):
+        known = (*use.bad, *(use.offenders.uses if use.offenders else ()))
+        inside = use.low <= int(target[1]) <= use.high and not 0 <= int(target[1]) < use.rows
+        return use.kind == "label" and (int(target[1]) in known or inside)
+    if size := _FOR_A_SIZE.search(failure.text):
+        return int(size[1]) == use.rows
+    return use.ignored is None and _FOR_A_TABLE.search(failure.text) is not None
+
+
+def _bad_lookups(trace: Trace, use: TableUse) -> list[Lookup]:
+    return [lookup for lookup in trace.lookups if lookup.bad and lookup.table == use.table]
+
+
+def bad_labels(facts: Facts) -> list[TableUse]:
+    return [use for use in facts.tables if use.bad and use.kind == "label"]

@@ -14,8 +14,9 @@ from trainlab.rules.measurements import GRADIENTS
 from trainlab.rules.phrases import batch_of, in_rows, ran
 from trainlab.rules.rule import finding, rule
 
-# How collators and torch refuse a missing value or a NaN.
-_REFUSES_A_VALUE = re.compile(r"NoneType|\bNone\b|\bnan\b|NaN|between 0 and 1|invalid values")
+_NAMES_A_NAN = re.compile(r"(?i)\bnans?\b|non-finite|between 0 and 1|invalid values")
+# A tokenizer's `pad` blames the padding for whatever it cannot make a tensor of.
+_REFUSES_A_MISSING_VALUE = re.compile(r"NoneType|\bNone\b|Unable to create tensor")
 
 
 def _all_finite(facts: Facts) -> bool:
@@ -25,9 +26,9 @@ def _all_finite(facts: Facts) -> bool:
 
 
 def _raised_by_a_value(_: Facts, failure: Failure) -> bool:
-    # A tokenizer's `pad` blames the padding for whatever it cannot make a tensor of.
-    unpadded = failure.stage == "collating" and "Unable to create tensor" in failure.text
-    return unpadded or _REFUSES_A_VALUE.search(failure.text) is not None
+    batching = failure.stage in ("reading rows", "collating")
+    missing = batching and _REFUSES_A_MISSING_VALUE.search(failure.text)
+    return bool(missing or failure.guards_a_nan or _NAMES_A_NAN.search(failure.text))
 
 
 def _is_used(name: str, data: Data, run: DryRun) -> bool:

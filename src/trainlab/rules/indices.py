@@ -7,7 +7,7 @@ from trainlab.facts.data import IGNORED, TableUse
 from trainlab.facts.trace import IndexKind
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
-from trainlab.rules.accounting import bad_index
+from trainlab.rules.accounting import bad_index, bad_labels, crash_first
 from trainlab.rules.measurements import INDICES
 from trainlab.rules.phrases import can_edit_data, for_each_split, in_rows
 from trainlab.rules.rule import finding, rule
@@ -19,9 +19,18 @@ _FEW = 0.05  # of the rows: so few marked -1 are rows with no label, not a class
 
 
 def _overflows(facts: Facts, *kinds: IndexKind) -> list[TableUse]:
-    """One use for each table, from the first split that overflows it."""
-    uses = [use for use in facts.tables if use.bad and use.kind in kinds]
+    """One use for each table, from the split that crashed or else the first that overflows it."""
+    uses = crash_first(facts, (use for use in facts.tables if use.bad and use.kind in kinds))
     return [use for use in uses if use is next(x for x in uses if x.table == use.table)]
+
+
+def _negative(facts: Facts) -> list[TableUse]:
+    uses = _overflows(facts, "token", "token type", "index", "position")
+    return [use for use in uses if use.bad[0] < 0]
+
+
+def _too_large(facts: Facts, *kinds: IndexKind) -> list[TableUse]:
+    return [use for use in _overflows(facts, *kinds) if use.bad[-1] >= use.rows]
 
 
 def _source(use: TableUse) -> str:
@@ -37,11 +46,10 @@ def _source(use: TableUse) -> str:
     view="Embeddings",
     needs=lambda facts: any(use.kind == "position" for use in facts.tables),
     rests_on=INDICES,
-    explains=bad_index("position"),
+    explains=bad_index(lambda facts: _too_large(facts, "position")),
 )
 def positions(facts: Facts) -> Iterator[Finding]:
-    uses = [use for use in _overflows(facts, "position") if use.bad[-1] >= use.rows]
-    for use in uses[:1]:
+    for use in _too_large(facts, "position")[:1]:
         data, longest = facts.split(use.split), use.high + 1 - use.offset
         where = f"No stored row is that long: {data.collator or 'the model'} makes it so."
         if use.offenders:
@@ -73,13 +81,11 @@ def positions(facts: Facts) -> Iterator[Finding]:
     view="Embeddings",
     needs=lambda facts: facts.tables,
     rests_on=INDICES,
-    explains=bad_index("token", "token type", "index", "position"),
+    explains=bad_index(_negative),
 )
 def negatives(facts: Facts) -> Iterator[Finding]:
-    for use in _overflows(facts, "token", "token type", "index", "position"):
-        if (id_ := use.bad[0]) >= 0:
-            continue
-        field = _source(use)
+    for use in _negative(facts):
+        id_, field = use.bad[0], _source(use)
         name = use.variable or (field if field.isidentifier() else "ids")
         pad = f"{facts.names.tokenizer}.pad_token_id" if facts.tokenizer else "0"
         cause = "A table has no negative rows. Give padding and unknown values a row of their own."
@@ -105,12 +111,10 @@ def negatives(facts: Facts) -> Iterator[Finding]:
     view="Embeddings",
     needs=lambda facts: any(use.kind in ("index", "token type") for use in facts.tables),
     rests_on=INDICES,
-    explains=bad_index("token type", "index"),
+    explains=bad_index(lambda facts: _too_large(facts, "token type", "index")),
 )
 def other_ids(facts: Facts) -> Iterator[Finding]:
-    for use in _overflows(facts, "token type", "index"):
-        if use.bad[-1] < use.rows:
-            continue
+    for use in _too_large(facts, "token type", "index"):
         cause = "Ids are row numbers: the largest, not their count, decides the table's size."
         code = (
             f"nn.Embedding({use.high + 1}, ...)  # a row for every id up to the largest, or\n"
@@ -143,7 +147,7 @@ def other_ids(facts: Facts) -> Iterator[Finding]:
     view="Embeddings",
     needs=lambda facts: any(use.kind == "label" for use in facts.tables),
     rests_on=INDICES,
-    explains=bad_index("label"),
+    explains=bad_index(bad_labels),
 )
 def class_labels(facts: Facts) -> Iterator[Finding]:
     if head_disagrees(facts) or classes_on_last_axis(facts):

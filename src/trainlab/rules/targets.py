@@ -8,7 +8,7 @@ from trainlab.facts import Facts
 from trainlab.facts.trace import Failure, LossCall
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import data as data_fixes
-from trainlab.rules.accounting import bad_index, failure_of_a_loss, first_failure
+from trainlab.rules.accounting import bad_index, bad_labels, failure_of_a_loss, first_failure
 from trainlab.rules.measurements import LOSS
 from trainlab.rules.phrases import can_edit_data, failed_runs, for_each_split, raised
 from trainlab.rules.rule import finding, rule
@@ -38,7 +38,7 @@ def classes_on_last_axis(facts: Facts) -> LossCall | None:
 
 def _raised_by_targets(facts: Facts, failure: Failure) -> bool:
     if classes_on_last_axis(facts):  # which torch may take for a label that is out of range
-        return failure_of_a_loss(facts, failure) or bool(bad_index("label")(facts, failure))
+        return failure_of_a_loss(facts, failure) or bool(bad_index(bad_labels)(facts, failure))
     return first_failure(facts, failure)
 
 

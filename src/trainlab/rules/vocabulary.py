@@ -10,7 +10,7 @@ from trainlab.facts.setup import Model, Tokenizer
 from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Fix
 from trainlab.fixes import tables
-from trainlab.rules.accounting import bad_index
+from trainlab.rules.accounting import bad_index, bad_labels, crash_first
 from trainlab.rules.measurements import FORWARD_PASS, INDICES
 from trainlab.rules.phrases import in_rows, means_to_train, new_optimizer
 from trainlab.rules.rule import finding, rule
@@ -25,7 +25,8 @@ def too_large_tokens(facts: Facts) -> list[TableUse]:
     uses = [use for use in facts.tables if use.bad and use.bad[-1] >= use.rows]
     tokens = [use for use in uses if use.kind == "token"]
     size = facts.model.tokens.rows if facts.model and facts.model.tokens else None
-    return tokens + [use for use in uses if use.kind == "label" and use.rows == size]
+    labels = [use for use in uses if use.kind == "label" and use.rows == size]
+    return crash_first(facts, tokens + labels)
 
 
 def occurrences(facts: Facts, use: TableUse) -> str | None:
@@ -47,7 +48,7 @@ def occurrences(facts: Facts, use: TableUse) -> str | None:
     view="Embeddings",
     needs=lambda facts: too_large_tokens(facts) or any(x.kind == "token" for x in facts.tables),
     rests_on=INDICES,
-    explains=bad_index("token", "label"),
+    explains=bad_index(too_large_tokens),
 )
 def token_ids(facts: Facts) -> Iterator[Finding]:
     if not (uses := too_large_tokens(facts)):
@@ -184,7 +185,7 @@ def _vocabulary_sizes(facts: Facts) -> dict[str, int]:
 
 def _raised_by_sizes(facts: Facts, failure: Failure) -> object:
     named = any(str(size) in failure.text for size in _vocabulary_sizes(facts).values())
-    return named or bad_index("label")(facts, failure)
+    return named or bad_index(bad_labels)(facts, failure)
 
 
 def head_disagrees(facts: Facts) -> dict[str, int]:

@@ -4,34 +4,33 @@ NumPy tells nobody of a write. So small arrays are copied, and the rest are made
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
-from trainlab.sandbox.refusal import refuse
-
 MOST_COPIED_BYTES = 64e6
-_LEAST_COST = 4096  # in bytes: a copy takes time, however small it is
+_LEAST_COST = 512  # in bytes: a copy takes time, however small it is
 
 
 class Arrays:
-    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+    def __init__(self, arrays: Iterable[np.ndarray], in_use: Container[int]) -> None:
+        """`in_use` has the ids of those that another thread may write to at any moment."""
         self._all = sorted(arrays, key=lambda array: array.nbytes)
         self._copies: list[tuple[np.ndarray, np.ndarray]] = []
-        self._large: list[np.ndarray] = []
+        self.large: list[np.ndarray] = []
         self._room = MOST_COPIED_BYTES
         for array in self._all:
-            if array.flags.writeable:
+            if array.flags.writeable and id(array) not in in_use:
                 self._keep(array)
         self._room_for_views = MOST_COPIED_BYTES
 
     def lock(self) -> None:
-        for array in self._large:
+        for array in self.large:
             array.setflags(write=False)
 
     def unlock(self) -> None:
         # A view cannot be made writeable before the array that owns its memory.
-        for array in sorted(self._large, key=lambda array: isinstance(array.base, np.ndarray)):
+        for array in sorted(self.large, key=lambda array: isinstance(array.base, np.ndarray)):
             array.setflags(write=True)
 
     def restore(self) -> None:
@@ -52,11 +51,10 @@ class Arrays:
         place = int(np.searchsorted(starts, address, side="right")) - 1
         return place >= 0 and bool(address < ends[place])
 
-    def disown(self, error: BaseException, name_of: Callable[[list[np.ndarray]], str]) -> None:
-        """Refuse, if the error is NumPy's answer to a write that the sandbox forbade."""
-        any_locked = self._large or self._room_for_views < 0
-        if any_locked and isinstance(error, ValueError) and "read-only" in str(error):
-            refuse(f"it would write into {name_of(self._large)}, which is too large to put back")
+    def has_forbidden(self, error: BaseException) -> bool:
+        """Whether the error is NumPy's answer to a write into an array that was made read-only."""
+        any_locked = bool(self.large) or self._room_for_views < 0
+        return any_locked and isinstance(error, ValueError) and "read-only" in str(error)
 
     def _keep(self, array: np.ndarray) -> None:
         cost = max(array.nbytes, _LEAST_COST)
@@ -65,7 +63,7 @@ class Arrays:
             self._room -= cost
             self._copies.append((np.asarray(array), np.array(array)))
         else:
-            self._large.append(array)
+            self.large.append(array)
 
     @functools.cached_property
     def _bounds(self) -> tuple[np.ndarray, np.ndarray]:

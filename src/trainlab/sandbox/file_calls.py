@@ -1,19 +1,14 @@
-"""Send one thread's file calls to an overlay, and stop it from starting what would escape it."""
+"""Send one thread's file calls to an overlay."""
 
 import contextlib
 import functools
 import importlib
 import os
-import subprocess
 import sys
-import threading
 from collections.abc import Iterator
-from multiprocessing.process import BaseProcess
 from typing import Any
 
-import torch
-
-from trainlab.sandbox.file_handlers import HANDLERS, SAVE_SCRIPT, WRITING, Handler, is_path
+from trainlab.sandbox.file_handlers import HANDLERS, METHOD_HANDLERS, WRITING, Handler, is_path
 from trainlab.sandbox.overlay import Overlay
 from trainlab.sandbox.per_thread import Everywhere, PerThread
 from trainlab.sandbox.refusal import refuse
@@ -22,9 +17,9 @@ from trainlab.source import is_library, module_of, outward
 
 # These write their own caches, and read them back in ways that no overlay would see.
 _KEEP_CACHES = (
-    *("importlib.", "multiprocessing.", "filelock.", "huggingface_hub.file_download."),
-    *("evaluate.", "datasets.fingerprint.", "triton.", "numba.", "torch._inductor."),
-    "torch.utils.cpp_extension.",
+    *("importlib.", "multiprocessing.", "huggingface_hub.file_download."),
+    *("evaluate.", "triton.", "numba.", "torch._inductor."),
+    *("torch.utils.cpp_extension.", "datasets.fingerprint.get_temporary_cache_files_directory."),
 )
 _CHANGES = frozenset(
     """open os.chmod os.chown os.link os.mkdir os.remove os.rename os.rmdir os.symlink os.truncate
@@ -81,7 +76,7 @@ _replacements: dict[int, _Redirected] = {}  # by the id of the real function
 
 def _is_keeping_a_cache() -> bool:
     for frame in outward(sys._getframe(2)):
-        module = f"{module_of(frame)}."
+        module = f"{module_of(frame)}.{frame.f_code.co_name}."
         if not is_library(frame.f_code.co_filename) or module.startswith("trainlab.probes."):
             return False
         if module.startswith(_KEEP_CACHES):
@@ -89,27 +84,13 @@ def _is_keeping_a_cache() -> bool:
     return False
 
 
-def _refusing(owner: type, method: str, what: str) -> Patch:
-    """A thread or a process is outside the sandbox. Libraries may start them for their own ends."""
-    real = getattr(owner, method)
-
-    @functools.wraps(real)
-    def start(*args: Any, **kwargs: Any) -> Any:
-        if overlays.value is not None:
-            callers = outward(sys._getframe(1))
-            caller = next(
-                x for x in callers if module_of(x).split(".")[0] not in sys.stdlib_module_names
-            )
-            if not is_library(caller.f_code.co_filename):
-                refuse(f"{caller.f_code.co_name} would start {what}, whose work cannot be put back")
-        return real(*args, **kwargs)
-
-    return Patch(owner, method, start)
-
-
-def _saving_scripts(owner: type) -> Patch:
-    save = _Redirected(vars(owner)["save"], SAVE_SCRIPT)
-    return Patch(owner, "save", lambda *args, **kwargs: save(*args, **kwargs))
+def _redirected_method(target: str, handle: Handler) -> Iterator[Patch]:
+    module, _, path = target.partition(":")
+    class_name, _, name = path.partition(".")
+    if (owner := getattr(sys.modules.get(module), class_name, None)) and hasattr(owner, name):
+        method = _Redirected(getattr(owner, name), handle)
+        static = isinstance(vars(owner).get(name), staticmethod)
+        yield Patch(owner, name, method if static else lambda *args, **more: method(*args, **more))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -138,12 +119,7 @@ def _installed() -> Iterator[None]:
                 importlib.import_module(module)
         if (real := getattr(sys.modules.get(module), name, None)) is not None:
             _replacements.setdefault(id(real), _Redirected(real, handle))
-    patches = [
-        _refusing(threading.Thread, "start", "a thread"),
-        _refusing(BaseProcess, "start", "a process"),
-        _refusing(subprocess.Popen, "__init__", "a program"),
-        _saving_scripts(torch.jit._script.RecursiveScriptModule),
-    ]
+    patches = [x for item in METHOD_HANDLERS.items() for x in _redirected_method(*item)]
     with (
         _everywhere.replaced([(x.__wrapped__, x) for x in _replacements.values()]),
         applied(patches),

@@ -1,10 +1,11 @@
 """For each function that touches files, how to do the same in an overlay."""
 
-import contextlib
+import errno
 import os
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlab.sandbox.overlay import Overlay
@@ -76,8 +77,25 @@ def _remove(
     overlay: Overlay, _: Any, path: Any, ignore_errors: bool = False, *__: Any, **kwargs: Any
 ) -> None:
     _require_whole_path(kwargs)
-    with contextlib.suppress(*[OSError] * bool(ignore_errors)):
+    if os.path.lexists(overlay.to_read(path)) or not ignore_errors:
         overlay.remove(path)
+
+
+def _remove_folder(overlay: Overlay, real: Any, path: Any, **kwargs: Any) -> None:
+    if overlay.entries(path):
+        raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+    _remove(overlay, real, path, **kwargs)
+
+
+def _connect(overlay: Overlay, real: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    name = os.fsdecode(database)
+    if name in ("", ":memory:") or "mode=ro" in name or "mode=memory" in name:
+        return real(database, *args, **kwargs)
+    if name.startswith("file:"):
+        refuse(f"it would open the database {name} for writing")
+    if os.path.lexists(overlay.to_read(f"{name}-wal")):  # which holds the latest changes
+        overlay.to_update(f"{name}-wal")
+    return real(overlay.to_update(name), *args, **kwargs)
 
 
 def _move(overlay: Overlay, _: Any, src: Any, dst: Any, **kwargs: Any) -> None:
@@ -91,15 +109,16 @@ def _link(overlay: Overlay, _: Any, src: Any, dst: Any, **__: Any) -> None:
 
 
 def _symlink(overlay: Overlay, real: Any, src: Any, dst: Any, *_: Any, **__: Any) -> None:
-    target = os.path.join(os.path.dirname(dst), src)  # noqa: PTH118, PTH120  These may be bytes.
-    real(overlay.to_update(target), overlay.to_create(dst))
+    target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
+    is_folder = Path(overlay.to_read(target)).is_dir()
+    real((overlay.to_fill if is_folder else overlay.to_update)(target), overlay.to_create(dst))
 
 
 def _set_attributes(overlay: Overlay, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
     """Of the overlay's own files. Nothing that follows depends on those of the others."""
     if not is_path(path):
         real(path, *args, **kwargs)
-    elif (now := overlay.to_read(path)) is not path:
+    elif (now := overlay.to_read(path)) is not path and overlay.owns(os.path.realpath(now)):
         real(now, *args, **kwargs)
 
 
@@ -150,9 +169,10 @@ HANDLERS: dict[str, Handler] = {
     "os:truncate": _path("to_update"),
     "os:listdir": _listing(lambda entries: [entry.name for entry in entries]),
     "os:scandir": _listing(_Listing),
-    **dict.fromkeys(["os:remove", "os:unlink", "os:rmdir", "shutil:rmtree"], _remove),
+    **dict.fromkeys(["os:remove", "os:unlink", "shutil:rmtree"], _remove),
     **dict.fromkeys(["os:rename", "os:replace"], _move),
     **dict.fromkeys(["os:chmod", "os:chown", "os:utime", "os:setxattr"], _set_attributes),
+    "os:rmdir": _remove_folder,
     "os:link": _link,
     "os:symlink": _symlink,
     "os:system": _shell,
@@ -160,7 +180,7 @@ HANDLERS: dict[str, Handler] = {
     "numpy.lib._datasource:open": _path(_by_mode),  # which keeps `open` in a table of its own
     # The rest open their files in native code.
     "torch.serialization:_open_zipfile_writer": _path("to_write"),
-    "torch.jit:save": _path("to_write", 1, "f"),
+    "torch.serialization:load": _path("to_read", keyword="f"),
     "torch.jit:load": _path("to_read", 0, "f"),
     "safetensors:serialize_file": _path("to_write", 1, "filename"),
     "safetensors:safe_open": _path("to_read", keyword="filename"),
@@ -170,14 +190,21 @@ HANDLERS: dict[str, Handler] = {
     "pyarrow.parquet:ParquetWriter": _path("to_write", keyword="where"),
     "pyarrow.parquet:read_table": _path("to_read", keyword="source"),
     "pyarrow.feather:write_feather": _path("to_write", 1, "dest"),
+    "pyarrow.feather:read_table": _path("to_read", keyword="source"),
+    "pyarrow.csv:read_csv": _path("to_read", keyword="input_file"),
     "pyarrow.ipc:new_file": _path("to_write", keyword="sink"),
     "pyarrow.ipc:new_stream": _path("to_write", keyword="sink"),
     "pyarrow.csv:write_csv": _path("to_write", 1, "output_file"),
     "pyarrow.dataset:write_dataset": _path("to_write", 1, "base_dir"),
-    "sqlite3:connect": _path(
-        lambda args, _: "to_read" if ":memory:" in args else "to_update", 0, "database"
-    ),
+    "sqlite3:connect": _connect,
     "h5py:File": _path(_by_mode, keyword="name"),
     "cv2:imwrite": _path("to_write", keyword="filename"),
 }
-SAVE_SCRIPT = _path("to_write", 1, "f")  # for the method of a scripted module
+METHOD_HANDLERS: dict[str, Handler] = {
+    "torch._C:ScriptModule.save": _path("to_write", 1, "filename"),
+    "torch._C:ScriptFunction.save": _path("to_write", 1, "filename"),
+    "torch.profiler.profiler:_KinetoProfile.export_chrome_trace": _path("to_write", 1),
+    "tokenizers:Tokenizer.save": _path("to_write", 1),
+    "tokenizers:Tokenizer.from_file": _path("to_read"),
+    "tokenizers.models:Model.save": _path("to_fill", 1, "folder"),
+}

@@ -2,34 +2,42 @@
 
 import array
 import collections
+import copy
+import ctypes
 import functools
 import gc
 import io
+import mmap
 import numbers
 import pathlib
 import random
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
+from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainlab.sandbox import bulk, records
-from trainlab.sandbox.object_graph import globals_used
+from trainlab.sandbox.object_graph import names_used
 from trainlab.sandbox.records import Place, Record
 from trainlab.source import is_library, is_users, is_users_module
 
+CACHE = type(functools.cache(len))
 _VALUES = (str, bytes, int, float, complex, np.generic, pathlib.PurePath, range, slice)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.Size)
+_C_VALUES = (ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
+_SHARED = (SynchronizedBase, *_C_VALUES)  # as datasets use to tell their workers the epoch
 # The garbage collector changes these at any time, and a dead entry must not come back.
 _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 # These refer to other objects, and cannot be made to refer to different ones.
 _FIXED: tuple[type, ...] = (
-    *(tuple, frozenset, functools.partial, property, staticmethod, classmethod),
+    *(tuple, frozenset, functools.partial, property, staticmethod, classmethod, CACHE),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
@@ -54,7 +62,7 @@ def holds_nothing(cls: type) -> bool:
     """Whether objects of this class can be left out of a snapshot."""
     if cls in (types.NoneType, object) or issubclass(cls, _VALUES + _TORCH_VALUES + _WEAK):
         return True
-    if issubclass(cls, torch.nn.Module) or _is_shared_number(cls):
+    if issubclass(cls, (torch.nn.Module, torch._C.Generator, threading.local, *_SHARED)):
         return False
     return issubclass(cls, numbers.Number) or comes_from(cls, _SURROUNDINGS)
 
@@ -63,14 +71,17 @@ def records_of(things: Sequence[Any], cls: type) -> Iterator[Record]:
     """Records that between them cover these objects, which are all of this class."""
     if issubclass(cls, type):
         for owner in filter(is_users, things):
-            yield records.ClassAttributes(owner)
+            yield records.Namespace(owner)
             yield Record(owner.__bases__)
         return
     if issubclass(cls, types.ModuleType):
-        yield from (_module(module) for module in things if is_users_module(module))
+        yield from (records.Namespace(module) for module in things if is_users_module(module))
         return
-    if _is_shared_number(cls):
-        yield records.States(things, *_attribute("value"))
+    if issubclass(cls, SynchronizedBase):
+        yield Record(thing.get_obj() for thing in things)
+        return
+    if issubclass(cls, threading.local):
+        yield records.Dicts([thing.__dict__ for thing in things], dict)
         return
     if comes_from(cls, ("pandas.core.generic.",)):
         yield from _data_frames(things)
@@ -100,6 +111,8 @@ def _built_in_state(things: Sequence[Any], cls: type) -> Iterator[Record]:
         yield Record(gc.get_referents(*things))
     elif issubclass(cls, weakref.ref):
         yield Record(map(weakref.ref.__call__, things))
+    elif issubclass(cls, np.random.Generator):
+        yield Record(generator.bit_generator for generator in things)
     elif issubclass(cls, np.ndarray):
         yield Record(chain.from_iterable(x.flat for x in things if x.dtype == object))
     elif cls is types.FunctionType:
@@ -120,12 +133,6 @@ def _slots(cls: type) -> list[Any]:
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _module(module: types.ModuleType) -> Record:
-    variables = vars(module)
-    names = [name for name in variables if not name.startswith("__")]
-    return records.Places(Place.of_key(variables, name) for name in names)
-
-
 def _functions(functions: Sequence[types.FunctionType]) -> Iterator[Record]:
     contents: Any = types.CellType.cell_contents
     cells = (cell for function in functions for cell in function.__closure__ or ())
@@ -133,7 +140,7 @@ def _functions(functions: Sequence[types.FunctionType]) -> Iterator[Record]:
     for function in functions:
         if is_library(function.__code__.co_filename):
             continue
-        used, variables = globals_used(function), function.__globals__
+        used, variables = names_used(function.__code__), function.__globals__
         yield records.Places(Place.of_key(variables, name) for name in used.assigned)
         yield records.ReadGlobals(Place.of_key(variables, name) for name in used.read)
         imported = map(sys.modules.get, used.imported)
@@ -184,14 +191,18 @@ _Access = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]  # to read a
 def _hidden_state(cls: type) -> _Access | None:
     if issubclass(cls, torch._C.Generator | np.random.RandomState):
         return cls.get_state, cls.set_state
-    if issubclass(cls, np.random.Generator):
-        return lambda x: x.bit_generator.state, lambda x, to: setattr(x.bit_generator, "state", to)
-    if issubclass(cls, np.random.BitGenerator):
-        return _attribute("state")
+    if issubclass(cls, np.random.BitGenerator):  # its pickled state has the count of its spawns
+        return lambda x: copy.deepcopy(x.__getstate__()), lambda x, to: x.__setstate__(
+            copy.deepcopy(to)
+        )
     if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
         return cls.getstate, cls.setstate
     if issubclass(cls, bytearray | array.array):
         return lambda x: x[:], lambda x, to: x == to or x.__setitem__(slice(None), to)
+    if issubclass(cls, _C_VALUES):
+        return bytes, _set_bytes
+    if issubclass(cls, mmap.mmap):
+        return lambda x: x.closed or x.tell(), lambda x, to: x.closed or x.seek(to)
     if issubclass(cls, io.StringIO | io.BytesIO):
         return cls.__getstate__, cls.__setstate__  # type: ignore[union-attr]
     if (cls.__module__, cls.__name__) == ("tokenizers", "Tokenizer"):
@@ -199,13 +210,9 @@ def _hidden_state(cls: type) -> _Access | None:
     return None
 
 
-def _attribute(name: str) -> _Access:
-    return lambda thing: getattr(thing, name), lambda thing, value: setattr(thing, name, value)
-
-
-def _is_shared_number(cls: type) -> bool:
-    """A `multiprocessing.Value`, as datasets use to tell their workers the epoch."""
-    return comes_from(cls, ("multiprocessing.sharedctypes.",)) and hasattr(cls, "value")
+def _set_bytes(value: Any, data: bytes) -> None:
+    if bytes(value) != data:
+        ctypes.memmove(ctypes.addressof(value), data, len(data))
 
 
 def _set_tokenizer(backend: Any, state: tuple[Any, Any]) -> None:

@@ -83,12 +83,8 @@ class Globals(NamedTuple):
     imported: tuple[str, ...] = ()  # modules
 
 
-def globals_used(function: FunctionType) -> Globals:
-    return _globals_in(function.__code__)
-
-
 @functools.lru_cache(maxsize=1024)
-def _globals_in(code: CodeType) -> Globals:
+def names_used(code: CodeType) -> Globals:
     def instructions(code: CodeType) -> Iterator[dis.Instruction]:
         yield from dis.get_instructions(code)
         for constant in code.co_consts:
@@ -149,7 +145,7 @@ def _captured(function: FunctionType) -> Iterator[Named]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
-    used = globals_used(function)
+    used = names_used(function.__code__)
     yield from ((name, function.__globals__.get(name)) for name in used.read + used.assigned)
     yield f"{function.__name__}.__defaults__", function.__defaults__
 

@@ -6,6 +6,7 @@ The run reads back what it wrote. The user's files are only ever read.
 import errno
 import functools
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ class Overlay:
 
     def __init__(self) -> None:
         self._removed: set[Path] = set()
+        self._written: set[str] = set()  # the last part of each path
 
     @functools.cached_property
     def folder(self) -> Path:
@@ -34,6 +36,13 @@ class Overlay:
     def owns(self, path: Any) -> bool:
         return not self.is_empty and Path(os.fsdecode(path)).is_relative_to(self.folder)
 
+    def has_hidden(self, error: BaseException) -> bool:
+        """Whether native code has failed to find a file that only the overlay has."""
+        if filename := getattr(error, "filename", None):
+            return not self.is_empty and os.path.lexists(self._both(filename)[1])
+        missing = isinstance(error, OSError) or os.strerror(errno.ENOENT) in str(error)
+        return missing and not self._written.isdisjoint(re.split(r"""[\s/\\'":]+""", str(error)))
+
     def discard(self) -> None:
         if not self.is_empty:
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -41,22 +50,33 @@ class Overlay:
     def to_read(self, path: Any) -> Any:
         """Where a file or folder is now."""
         real, copy = self._both(path)
-        hidden = self._is_removed(real) or (copy.exists() and not (real.is_dir() and copy.is_dir()))
-        return str(copy) if hidden else path
+        if self._is_removed(real) or (copy.exists() and not (real.is_dir() and copy.is_dir())):
+            return str(copy)
+        return str(real) if real.exists() and not os.path.lexists(path) else path  # by a new link
 
     def to_write(self, path: Any) -> str:
         """Where to make a file or folder. As on disk, its parent has to exist."""
         real, copy = self._both(path)
-        if not Path(self.to_read(real.parent)).is_dir():
+        if not self._now(real.parent).is_dir():
             raise _error(errno.ENOENT, path)
         copy.parent.mkdir(parents=True, exist_ok=True)
+        if self._stands_for_large_file(copy):
+            copy.unlink()
+        self._written.add(real.name)
         return str(copy)
 
     def to_update(self, path: Any) -> str:
         """Where to change a file that keeps its contents."""
-        source, copy = Path(self.to_read(path)), Path(self.to_write(path))
+        source = self._now(path).resolve()
+        copy = Path(self.to_write(path))
         if source.is_file() and not copy.exists():
             _copy(source, copy)
+        return str(copy)
+
+    def to_fill(self, path: Any) -> str:
+        """Where to write the files of a folder that exists."""
+        copy = Path(self.to_write(path))
+        copy.mkdir(exist_ok=True)
         return str(copy)
 
     def to_create(self, path: Any) -> str:
@@ -77,9 +97,10 @@ class Overlay:
         self._removed.add(real)
 
     def move(self, source: Any, target: Any) -> None:
+        source, target = os.fsdecode(source), os.fsdecode(target)
         if self._both(source) == self._both(target):
             return
-        now, (_, copy) = Path(self.to_read(source)), self._both(source)
+        now, (_, copy) = self._now(source), self._both(source)
         if not os.path.lexists(now):
             raise _error(errno.ENOENT, source)
         if os.path.lexists(self.to_read(target)):
@@ -93,6 +114,8 @@ class Overlay:
             destination.mkdir()
             for entry in self.entries(source):
                 self.move(Path(source, entry.name), Path(target, entry.name))
+        elif now.stat().st_size > _MOST_COPIED_BYTES:
+            destination.symlink_to(now.resolve())
         else:
             _copy(now, destination)
         self.remove(source)
@@ -107,6 +130,9 @@ class Overlay:
                 found |= {x.name: x for x in listing if not (x.is_dir() and x.name in found)}
         return list(found.values())
 
+    def _now(self, path: Any) -> Path:
+        return Path(os.fsdecode(self.to_read(path)))
+
     def _both(self, path: Any) -> tuple[Path, Path]:
         """A path's one spelling, and its place in the overlay."""
         absolute = Path(os.path.abspath(os.fsdecode(path)))  # noqa: PTH100  It also drops "..".
@@ -114,7 +140,16 @@ class Overlay:
         if real.is_relative_to(self.folder):
             return real, real
         drive = real.drive.replace(":", "").lstrip("\\")
-        return real, self.folder.joinpath("files", drive, *real.parts[1:])
+        root = self.folder / "files" / drive
+        copy = root.joinpath(*real.parts[1:])
+        if copy != root and (parent := copy.parent.resolve()).is_relative_to(
+            root
+        ):  # the run may have linked it
+            copy = parent / copy.name
+        return Path(real.anchor) / copy.relative_to(root), copy
+
+    def _stands_for_large_file(self, copy: Path) -> bool:
+        return copy.is_symlink() and not self.owns(copy.resolve())
 
     def _is_removed(self, real: Path) -> bool:
         return real in self._removed or not self._removed.isdisjoint(real.parents)

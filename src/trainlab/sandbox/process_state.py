@@ -20,6 +20,12 @@ def _set_environment(variables: dict[str, str]) -> None:
     os.environ.update(variables)
 
 
+def _matmul_precision() -> str | None:
+    with contextlib.suppress(RuntimeError):  # it was set in torch's newer way, for each backend
+        return torch.get_float32_matmul_precision()
+    return None
+
+
 def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
@@ -33,6 +39,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     _attribute(torch.backends.cudnn, "benchmark"),
     _attribute(torch.backends.cudnn, "deterministic"),
+    (_matmul_precision, torch.set_float32_matmul_precision),
     (os.environ.copy, _set_environment),
 )
 
@@ -44,7 +51,7 @@ def settings_kept() -> Iterator[None]:
         yield
     finally:
         for (read, write), value in zip(_SETTINGS, before, strict=True):
-            if read() != value:
+            if value is not None and read() != value:
                 write(value)
         torch.clear_autocast_cache()  # or the user's next step would reuse the sandbox's casts
 

@@ -10,12 +10,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
 
 Undo: TypeAlias = Callable[[], object]
-StandIns: TypeAlias = Mapping[int, object]  # by the id of what each stands in for
+Substitutes: TypeAlias = Mapping[int, object]  # by the id of what each stands in for
 
 _ABSENT = object()
 
@@ -35,7 +36,7 @@ class Record:
         """One function for each change since the record was made."""
         return iter(())
 
-    def substitute(self, stand_ins: StandIns) -> bool:
+    def substitute(self, stand_ins: Substitutes) -> bool:
         """Put stand-ins in the place of contents. False if that cannot be done."""
         return False
 
@@ -62,7 +63,7 @@ class Collections(Record):
             if now != length or not _identical(self._flat(thing), was):
                 yield from self._undos_of(thing, was)
 
-    def substitute(self, stand_ins: StandIns) -> bool:
+    def substitute(self, stand_ins: Substitutes) -> bool:
         for thing in self._things:
             if not stand_ins.keys().isdisjoint(map(id, live := list(self._flat(thing)))):
                 for undo in self._undos_of(thing, [stand_ins.get(id(x), x) for x in live]):
@@ -166,7 +167,7 @@ class Places(Record):
             if place.get() is not was:
                 yield partial(place.set, was)
 
-    def substitute(self, stand_ins: StandIns) -> bool:
+    def substitute(self, stand_ins: Substitutes) -> bool:
         for place in self._places:
             if (key := id(place.get())) in stand_ins:
                 place.set(stand_ins[key])
@@ -178,27 +179,36 @@ class ReadGlobals(Places):
 
     def __init__(self, places: Iterable[Place]) -> None:
         super().__init__(places)
-        self._stand_ins: StandIns = {}
+        self._stand_ins: Substitutes = {}
 
     def undos(self) -> Iterator[Undo]:
         for place, was in zip(self._places, self.contents, strict=True):
             if id(was) in self._stand_ins and place.get() is self._stand_ins[id(was)]:
                 yield partial(place.set, was)
 
-    def substitute(self, stand_ins: StandIns) -> bool:
+    def substitute(self, stand_ins: Substitutes) -> bool:
         self._stand_ins = stand_ins
         return super().substitute(stand_ins)
 
 
-class ClassAttributes(Places):
-    def __init__(self, owner: type) -> None:
+class Namespace(Places):
+    """The attributes of a class, or the variables of a module."""
+
+    def __init__(self, owner: type | ModuleType) -> None:
         self._owner, self._names = owner, set(vars(owner))
-        super().__init__(Place.of_class(owner, name) for name in vars(owner))
+        is_module = isinstance(owner, ModuleType)
+        own = (x for x in vars(owner) if not (x == "__del__" or (is_module and x.startswith("__"))))
+        super().__init__(map(self._place, own))
 
     def undos(self) -> Iterator[Undo]:
         yield from super().undos()
         for name in vars(self._owner).keys() - self._names:
-            yield partial(Place.of_class(self._owner, name).set, _ABSENT)
+            yield partial(self._place(name).set, _ABSENT)
+
+    def _place(self, name: str) -> Place:
+        if isinstance(self._owner, type):
+            return Place.of_class(self._owner, name)
+        return Place.of_key(vars(self._owner), name)
 
 
 class Classes(Record):

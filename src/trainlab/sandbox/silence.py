@@ -45,8 +45,7 @@ def _stream_wrapped(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if getattr(sys, name) is wrapper:  # or another thread has redirected it since
-            setattr(sys, name, stream)
+        setattr(sys, name, stream)
 
 
 @contextlib.contextmanager

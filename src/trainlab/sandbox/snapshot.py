@@ -61,7 +61,7 @@ class Snapshot:
             for record in self._row_tensors:
                 record.touch(tensor)
 
-    def substitute(self, substitutes: records.StandIns) -> list[Any]:
+    def substitute(self, substitutes: records.Substitutes) -> list[Any]:
         """Put stand-ins in place until `restore`. Return the things that none can replace."""
         fixed = [holder for holder in self._holders if not holder.substitute(substitutes)]
         return [thing for holder in fixed for thing in holder.contents if id(thing) in substitutes]
@@ -111,7 +111,9 @@ class Snapshot:
                 self.unrestorable[id(thing)] = thing
                 if parent not in self._holders[-1:]:
                     self._holders.append(parent)
-            elif id(thing) not in seen:
+                if cls is not holders.CACHE:  # whose stand-in calls the same function
+                    continue
+            if id(thing) not in seen:
                 seen.add(id(thing))
                 new[cls].append(thing)
         return new

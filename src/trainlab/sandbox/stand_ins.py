@@ -6,8 +6,10 @@ import contextlib
 import copy
 import csv
 import functools
+import gc
 import io
 import itertools
+import mmap
 import os
 import queue
 import socket
@@ -15,15 +17,15 @@ import subprocess
 import threading
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from trainlab.sandbox import file_calls
-from trainlab.sandbox.holders import comes_from
+from trainlab.sandbox.holders import CACHE, comes_from
 from trainlab.sandbox.refusal import refuse
 from trainlab.source import is_library, is_users
 
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-_CACHE = type(functools.cache(len))
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 # A copy of one of these iterators goes on without moving the original.
 _COPYABLE: tuple[type, ...] = (
@@ -34,7 +36,7 @@ _COPYABLE: tuple[type, ...] = (
     type(iter(range(0))),
 )
 _QUEUES = (queue.Queue, queue.SimpleQueue, asyncio.Queue)
-_CONNECTIONS = (socket.socket, subprocess.Popen, concurrent.futures.Executor)
+_CONNECTIONS = (socket.socket, subprocess.Popen, concurrent.futures.ProcessPoolExecutor)
 _CONNECTION_PACKAGES = tuple(
     f"{package}."
     for package in """multiprocessing.connection multiprocessing.managers multiprocessing.pool
@@ -46,13 +48,14 @@ _TRACKERS = tuple(
     torch.utils.tensorboard trackio wandb""".split()  # noqa: SIM905
 )
 _PROGRESS_BARS = ("tqdm.", "rich.progress.")
+_WRITERS = ("ParquetWriter", "_CRecordBatchWriter")  # of pyarrow
 _DESCRIBE_A_FILE = frozenset({"name", "mode", "closed", "encoding", "readable", "seekable"})
-_WRITE_A_FILE = frozenset({"write", "writelines", "flush", "fileno", "tell", "writable", "isatty"})
+_REACH_THE_FILE = frozenset({"write", "writelines", "flush", "truncate", "fileno", "buffer", "raw"})
 
 
 def may_need_one(cls: type) -> bool:
     """Quick, and true for the class of everything that `needs_one`."""
-    by_object = (*_BOUND, _CACHE, types.FunctionType, types.ModuleType)
+    by_object = (mmap.mmap, *_BOUND, CACHE, types.FunctionType, types.ModuleType)
     return issubclass(cls, by_object) or _maker_for(cls) is not None
 
 
@@ -63,7 +66,9 @@ def needs_one(thing: Any) -> bool:
         if isinstance(owner, types.ModuleType):
             return file_calls.redirected(thing) is not None
         return may_need_one(type(owner)) and needs_one(owner)
-    if cls is _CACHE:
+    if issubclass(cls, mmap.mmap):
+        return not thing.closed and not _is_read_only(thing)
+    if cls is CACHE:
         code = getattr(thing.__wrapped__, "__code__", None)
         return code is not None and not is_library(code.co_filename)
     if cls is types.FunctionType or issubclass(cls, types.ModuleType):
@@ -81,8 +86,10 @@ class StandIns:
         """`name` is the user's expression for the thing."""
         if isinstance(thing, _BOUND):
             return file_calls.redirected(thing) or self._method(thing, name)
-        if type(thing) is _CACHE:
-            return functools.lru_cache(**thing.cache_parameters())(thing.__wrapped__)
+        if type(thing) is CACHE:
+            return _copy_of_cache(thing)
+        if isinstance(thing, mmap.mmap):
+            return self._refusing(thing, name)
         maker = _maker_for(type(thing)) or StandIns._muted
         return maker(self, thing, name)
 
@@ -118,37 +125,50 @@ class StandIns:
         return _StandIn(tracker, attribute)
 
     def _file(self, file: Any, name: str) -> Any:
+        """It can be read, since its position is put back. What is written to it goes nowhere."""
         if file.closed:
             return file
-        if file.writable():
-            return self._written_file(file, name)
         try:
-            self._cleanup.callback(file.seek, file.tell())
+            if file.readable():
+                self._cleanup.callback(file.seek, file.tell())
         except OSError:  # a pipe, or a text file that is being iterated
             return self._refusing(file, name)
-        kept_open = {"close": _Nothing(), "__exit__": lambda *_: None, "__enter__": lambda: file}
-        return _StandIn(
-            file, lambda key: kept_open[key] if key in kept_open else getattr(file, key)
-        )
-
-    def _written_file(self, file: Any, name: str) -> Any:
         mode, encoding = ("w", "utf-8") if isinstance(file, io.TextIOBase) else ("wb", None)
-        sink = self._cleanup.enter_context(open(os.devnull, mode, encoding=encoding))  # noqa: PTH123, SIM115
+        sink = self._cleanup.enter_context(Path(os.devnull).open(mode, encoding=encoding))  # noqa: SIM115
 
         def attribute(key: str) -> Any:
-            if key in _DESCRIBE_A_FILE or not hasattr(file, key):
-                return getattr(file, key)
-            if key not in _WRITE_A_FILE:
-                return lambda *_, **__: refuse(reason_against(file, name))
-            self._left_out(name)
-            return getattr(sink, key)
+            if key in ("close", "__exit__"):
+                return _Nothing()
+            if key == "__enter__":
+                return lambda: stand_in
+            if file.writable() and key in _REACH_THE_FILE:
+                self._left_out(name)
+                return _Nothing() if key == "truncate" else getattr(sink, key)
+            return getattr(file if file.readable() or key in _DESCRIBE_A_FILE else sink, key)
 
-        return _StandIn(file, attribute)
+        stand_in = _StandIn(file, attribute)
+        return stand_in
+
+
+def _copy_of_cache(cached: Any) -> Any:
+    """A cache that starts with the same results. Only the garbage collector can read those."""
+    held = gc.get_referents(cached)  # a bounded cache lists each key before its result
+    table = next((x for x in held if type(x) is dict and x is not vars(cached)), {})
+    if cached.cache_parameters()["maxsize"] is not None:
+        keys = set(map(id, table))
+        table = {key: result for key, result in itertools.pairwise(held) if id(key) in keys}
+
+    @functools.wraps(cached.__wrapped__)
+    def known_or_new(*args: Any, **kwargs: Any) -> Any:
+        key = args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+        return table[key] if key in table and not kwargs else cached.__wrapped__(*args, **kwargs)
+
+    return functools.lru_cache(**cached.cache_parameters())(known_or_new)
 
 
 def must_not_be_used(thing: Any) -> bool:
     """For what no stand-in can replace, as in a tuple. A cache or a closed file does no harm."""
-    if type(thing) is _CACHE or file_calls.redirected(thing):
+    if type(thing) is CACHE or file_calls.redirected(thing):
         return False
     return not (isinstance(thing, io.IOBase) and thing.closed)
 
@@ -170,7 +190,9 @@ def _maker_for(cls: type) -> Callable[[StandIns, Any, str], Any] | None:
         return None
     if issubclass(cls, io.IOBase):
         return StandIns._file
-    if cls is _CSV_WRITER or comes_from(cls, _TRACKERS + _PROGRESS_BARS):
+    if cls is _CSV_WRITER or any(x.__name__ in _WRITERS for x in cls.__mro__):
+        return StandIns._muted
+    if comes_from(cls, _TRACKERS + _PROGRESS_BARS):
         return StandIns._muted
     if cls in _COPYABLE:
         return StandIns._copied
@@ -178,6 +200,11 @@ def _maker_for(cls: type) -> Callable[[StandIns, Any, str], Any] | None:
         return StandIns._refusing
     # The state of an iterator that the user wrote is in its attributes.
     return StandIns._refusing if hasattr(cls, "__next__") and not is_users(cls) else None
+
+
+def _is_read_only(memory: mmap.mmap) -> bool:
+    with memoryview(memory) as view:
+        return view.readonly
 
 
 def _is_tracker(thing: Any) -> bool:

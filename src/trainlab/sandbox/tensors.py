@@ -7,7 +7,7 @@ in an optimizer, in TorchScript, and on any device.
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -130,7 +130,7 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
                 self._made_here.add(storage)
 
 
-class Escapes(TorchFunctionMode):
+class UndispatchedChanges(TorchFunctionMode):
     """Covers what is no write to the dispatcher: NumPy's writes, a new `grad`, a new shape."""
 
     def __init__(self, log: WriteLog, arrays: Arrays, snapshot: Snapshot) -> None:
@@ -164,7 +164,7 @@ class Escapes(TorchFunctionMode):
                         leaf.grad = None
 
 
-def idle_if_costly(optimizer: torch.optim.Optimizer) -> None:
+def idle_if_costly(optimizer: torch.optim.Optimizer, on_step: Callable[[], None]) -> None:
     """Make a large optimizer step over no parameters. The snapshot takes the hooks away again.
 
     Its state would cost twice the model. A fused one is idle too, since state of the wrong size
@@ -180,6 +180,7 @@ def idle_if_costly(optimizer: torch.optim.Optimizer) -> None:
     taken: list[tuple[dict[str, Any], list[torch.Tensor]]] = []
 
     def take(*_: Any) -> None:
+        on_step()
         for group in optimizer.param_groups:
             taken.append((group, group["params"]))
             group["params"] = []

@@ -252,5 +252,6 @@ def likeliest_model(roots: Mapping[str, object]) -> tuple[str, torch.nn.Module] 
     return max(models, key=lambda named: _trainable(named[1]), default=None)
 
 
-def _trainable(model: torch.nn.Module) -> int:
-    return sum(weight.requires_grad for weight in model.parameters())
+def _trainable(model: torch.nn.Module) -> tuple[int, int]:
+    trainable = [weight.requires_grad for weight in model.parameters()]
+    return sum(trainable), len(trainable)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from torch.utils.data import DataLoader
 from transformers import trainer_utils
 from transformers.trainer_callback import CallbackHandler
 
-from trainlab.sandbox.tensors import idle_if_costly
+from trainlab import sandbox
 from trainlab.source import is_users
-from trainlab.subject.checkpoint_arguments import total_steps
+from trainlab.subject.checkpoint_arguments import is_running, total_steps
 from trainlab.subject.fields import map_tensors
 
 _QUIET_ARGUMENTS = {
@@ -35,7 +34,25 @@ _QUIET_ARGUMENTS = {
     "average_tokens_across_devices": False,
     "tpu_metrics_debug": False,
 }
+_OF_BACKWARD = frozenset({"gradient", "retain_graph", "create_graph", "inputs"})
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time", "_jit_compilation_time")
+
+
+class _GradientState:
+    """The accelerator's own is shared by the whole process."""
+
+    def __init__(self, shared: Any) -> None:
+        self._shared, self.end_of_dataloader, self.remainder = shared, False, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+
+class _SilentHandler(CallbackHandler):
+    """Holds the callbacks, for code that looks one up, and calls none."""
+
+    def call_event(self, event: str, args: Any, state: Any, control: Any, **_: Any) -> Any:
+        return control
 
 
 class LoneAccelerator:
@@ -43,7 +60,7 @@ class LoneAccelerator:
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
-        self.gradient_state = SimpleNamespace(end_of_dataloader=False, remainder=0)
+        self.gradient_state = _GradientState(accelerator.gradient_state)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._accelerator, name)
@@ -51,11 +68,15 @@ class LoneAccelerator:
     def _as_it_is(self, thing: Any = None, *_: Any, **__: Any) -> Any:
         return thing
 
-    prepare = prepare_model = prepare_data_loader = _as_it_is
+    prepare_model = prepare_data_loader = _as_it_is
     gather = reduce = pad_across_processes = wait_for_everyone = _as_it_is
 
-    def backward(self, loss: torch.Tensor, **_: Any) -> None:
-        loss.backward()
+    def prepare(self, *things: Any, **_: Any) -> Any:
+        return things if len(things) > 1 else things[0]
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        # The others are for DeepSpeed and for LOMO optimizers.
+        loss.backward(**{key: options[key] for key in options.keys() & _OF_BACKWARD})
 
     def gather_for_metrics(self, thing: Any, **_: Any) -> Any:
         """As accelerate does, cut what the last batch gave to the number of rows left."""
@@ -73,7 +94,8 @@ def isolate(trainer: Any) -> None:
     args._n_gpu = min(args._n_gpu, 1)
     trainer.accelerator = LoneAccelerator(trainer.accelerator)
     trainer.gather_function = trainer.accelerator.gather_for_metrics
-    trainer.callback_handler = CallbackHandler([], trainer.model, None, None, None)
+    silent = _SilentHandler([], trainer.model, trainer.processing_class, None, None)
+    silent.callbacks, trainer.callback_handler = [*trainer.callback_handler.callbacks], silent
     trainer._memory_tracker = trainer_utils.TrainerMemoryTracker(skip_memory_metrics=True)
     trainer.log = lambda *_, **__: None
     trainer.current_gradient_accumulation_steps = 1
@@ -96,25 +118,37 @@ def users_callbacks(trainer: Any) -> list[Any]:
     return [each for each in callbacks if is_users(type(each)) and not integrates(each)]
 
 
-def begin_training(trainer: Any, callbacks: list[Any]) -> None:
-    """Make the state and the optimizer, and tell these callbacks, as `train()` does first."""
-    args, state = trainer.args, trainer.state
-    if state.max_steps or not (steps := total_steps(trainer)):
-        return  # it has been set up by a run of its own, or has nothing to train on
-    state.compute_steps(args, steps)
-    state.max_steps, state.num_train_epochs = steps, math.ceil(args.num_train_epochs)
-    state.epoch, state.train_batch_size = 0, args.train_batch_size
+def has_begun(trainer: Any) -> bool:
+    """Whether `train()` has been called."""
+    return bool(trainer.state.max_steps)
+
+
+def begin_training(trainer: Any) -> None:
+    """Make the state and the optimizer, and tell the user's callbacks, as `train()` does first."""
+    args, state, callbacks = trainer.args, trainer.state, users_callbacks(trainer)
+    if is_running(trainer) or not (steps := total_steps(trainer)):
+        return
+    if not has_begun(trainer):
+        state.compute_steps(args, steps)
+        state.max_steps, state.num_train_epochs = steps, math.ceil(args.num_train_epochs)
+        state.epoch, state.train_batch_size = 0, args.train_batch_size
     if not (callbacks or is_users(type(trainer)) or trainer.compute_loss_func):
         return  # no code of the user's can ask for the rest
-    trainer.create_optimizer_and_scheduler(steps)
-    idle_if_costly(trainer.optimizer)
+    is_new = trainer.optimizer is None
+    trainer.create_optimizer()
+    if is_new:
+        sandbox.idle_if_costly(trainer.optimizer)
+    trainer.create_scheduler(steps, trainer.optimizer)
     parts = (trainer.model, trainer.processing_class, trainer.optimizer, trainer.lr_scheduler)
-    handler = CallbackHandler(callbacks, *parts)
+    handler = CallbackHandler([], *parts)
     if callbacks:
         with contextlib.suppress(Exception):  # The dry run raises it again, and reports it.
             handler.train_dataloader = trainer.get_train_dataloader()
-    for event in (handler.on_train_begin, handler.on_epoch_begin, handler.on_step_begin):
-        trainer.control = event(args, state, trainer.control)
+    for event in ("on_train_begin", "on_epoch_begin", "on_step_begin"):
+        for callback in callbacks:
+            handler.callbacks = [callback]
+            with sandbox.optional(f"{type(callback).__name__}.{event}"):
+                trainer.control = getattr(handler, event)(args, state, trainer.control)
 
 
 def warm_up(trainer: Any, training: bool) -> None:

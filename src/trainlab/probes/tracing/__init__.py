@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from trainlab.facts.trace import Failure, LossCall, Operand, Stage, Trace
 from trainlab.probes import failures
 from trainlab.probes.tracing import calls, cuts, events, gradients, lookups, losses, stepping
-from trainlab.probes.tracing.provenance import REARRANGE, Provenance
+from trainlab.probes.tracing.provenance import REARRANGE, Origin, Provenance
 from trainlab.sandbox.object_graph import Parts
 from trainlab.skipping import CannotCheck
 from trainlab.subject import Subject
@@ -117,7 +117,7 @@ class Tracer(TorchFunctionMode):
             non_finite=self._events.non_finite,
             half_precision=self._events.half_precision,
             weights=self.gradients.weights,
-            trains_others=self.gradients.beyond_model,
+            trains_others=self.gradients.trains_others,
             devices=frozenset(self._devices),
             failure=failure,
         )
@@ -132,7 +132,7 @@ class Tracer(TorchFunctionMode):
             if name not in ("data", "T", "mT"):
                 return func(*args, **kwargs)
         if name == "__set__" and func.__self__.__name__ == "data":
-            self.gradients.applied |= isinstance(args[0], torch.nn.Parameter)
+            self._note_write(self._provenance.of(args[0]))
         if name == "_set_grad_enabled":
             self._events.cuts.note_switch(self._events.event(name, sys._getframe(1)))
         if name == "backward":
@@ -182,12 +182,17 @@ class Tracer(TorchFunctionMode):
             if origin.resident and origin.learned:
                 self.gradients.used.add(id(tensor))
                 self._devices.add(str(tensor.device))
-                self.gradients.applied |= tensor is inputs[0] and _writes_values(name)
+                if tensor is inputs[0] and _writes_values(name):
+                    self._note_write(origin)
             elif origin.resident and origin.root != "parameter" and tensor.grad_fn is not None:
                 self._carried[origin.name] = None
                 self._keeps_graph = True
             elif origin.root == "batch" and name not in REARRANGE:
                 self._read.add(origin.name)
+
+    def _note_write(self, origin: Origin) -> None:
+        self.gradients.applied |= origin.resident and origin.learned
+        self.gradients.changed_model |= origin.resident and origin.root == "parameter"
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         losses = list(tensors_in(args[:1]))

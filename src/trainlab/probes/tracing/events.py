@@ -87,7 +87,8 @@ class Events:
         elif name == "copy_":  # a working copy of the model, as meta-learning makes, is not new
             self._born = [(weight, born) for weight, born in self._born if weight is not first]
         in_place = result is first and (name.endswith("_") or kwargs.get("inplace"))
-        if in_place and first.grad_fn and len(self.overwrites) < _MOST and users_site():
+        recorded = in_place and torch.is_grad_enabled() and first.grad_fn
+        if recorded and len(self.overwrites) < _MOST and users_site():
             self.overwrites.append(event(self._provenance.of(first).operation, first.shape))
         if self._hunt and self._first_nan is None and "empty" not in name:
             self._look_at(inputs, outputs, event)

@@ -17,7 +17,8 @@ class Gradients:
     def __init__(self, subject: Subject, parts: Parts) -> None:
         self.weights: tuple[Weight, ...] = ()
         self.used: set[int] = set()  # the ids of the weights that the forward pass read
-        self.beyond_model = False  # a weight that the model does not hold got a gradient
+        self.changed_model = False  # the step wrote to the model's own weights
+        self._beyond_model: set[int] = set()  # the ids of other weights that got a gradient
         self._subject, self._parts = subject, parts
         self._arrived: dict[int, torch.Tensor] = {}  # norms, by the id of the weight
         self.begin_step()
@@ -25,29 +26,44 @@ class Gradients:
     def begin_step(self) -> None:
         self.computed = False  # by the step's own backward pass, or in another way
         self.applied = False  # the step has changed weights
-        self._visited: set[Any] = set()  # nodes of the graphs that were differentiated
-        self._done: set[Any] = set()  # those of them that no later pass can or should go through
+        self._differentiated: set[Any] = set()  # nodes of the graphs that were differentiated
+        self._spent: set[Any] = set()  # those of them that no later pass can or should go through
 
-    def are_due(self, loss: torch.Tensor) -> bool:
+    @property
+    def trains_others(self) -> bool:
+        """Whether weights outside the model learn by design, and not as a stale model's do."""
+        if not self._beyond_model or self.changed_model:
+            return bool(self._beyond_model)
+        if self._subject.optimizer is not None:
+            groups = self._subject.optimizer.param_groups
+            return any(id(x) in self._beyond_model for group in groups for x in group["params"])
+        return any(weight.used for weight in self.weights)
+
+    def read_assigned(self) -> None:
+        """For gradients that the step has put in place itself, with no backward pass to them."""
+        if not any(weight.gradient for weight in self.weights):
+            self.read()
+
+    def need_backward(self, loss: torch.Tensor) -> bool:
         """Whether the loop around the step would call `backward` on the loss that it returned."""
         if not loss.requires_grad:
             return not (self.computed or self.applied)
         # A step that trains two networks may make one backward pass, and return the other's loss.
-        return (self._visited if self.applied else self._done).isdisjoint(nodes_of([loss]))
+        return (self._differentiated if self.applied else self._spent).isdisjoint(nodes_of([loss]))
 
     def note_graph(self, outputs: Sequence[torch.Tensor], retained: bool) -> list[Any]:
         """Call this before a graph is differentiated. Returns the nodes that feed its leaves."""
         nodes = list(nodes_of(outputs))
         inner = [node for node in nodes if not hasattr(node, "variable")]
-        self._visited.update(inner)
-        self._done.update(() if retained else inner)
+        self._differentiated.update(inner)
+        self._spent.update(() if retained else inner)
         return [node for node in nodes if hasattr(node, "variable")]
 
     @contextlib.contextmanager
     def during_backward(self, losses: Sequence[torch.Tensor], retained: bool) -> Iterator[None]:
         """Gradients are read as they arrive too, since a hook may step and clear them at once."""
         self.computed = True
-        self._done.update(loss.grad_fn for loss in losses)
+        self._spent.update(loss.grad_fn for loss in losses)
         with contextlib.ExitStack() as hooks:
             for node in self.note_graph(losses, retained):
                 note = functools.partial(self.note_arrival, [node.variable])
@@ -69,7 +85,7 @@ class Gradients:
         weights = registered | dict(_hidden(model))
         held = self._optimized()
         earlier = {weight.name: weight for weight in self.weights if weight.gradient is not None}
-        self.beyond_model = not self._arrived.keys() <= set(map(id, weights.values()))
+        self._beyond_model = self._arrived.keys() - map(id, weights.values())
         self.weights = tuple(
             earlier.get(name)
             or Weight(

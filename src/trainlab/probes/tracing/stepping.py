@@ -47,8 +47,7 @@ class Stepping:
         self._found_gradients.add(found)
         if found:
             self._gradients.computed = self._gradients.applied = True
-            if not any(weight.gradient for weight in self._gradients.weights):
-                self._gradients.read()  # they were assigned, with no backward pass
+            self._gradients.read_assigned()
         if self._leftover and self._added_to_leftover:
             weight, gradient = self._leftover
             self.piles_up = found and weight.grad is gradient

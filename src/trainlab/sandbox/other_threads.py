@@ -1,0 +1,35 @@
+"""Find out which objects other threads are working with."""
+
+import sys
+import threading
+from types import FrameType
+
+from trainlab.sandbox.object_graph import names_used, reach
+from trainlab.source import is_library, module_of, outward
+
+_AT_WORK = ("torch.", "transformers.trainer")
+
+
+def in_use() -> set[int]:
+    """The ids of what another thread runs a method of, or names in the user's code that it runs.
+
+    The main thread's variables are the whole notebook, so only its methods count.
+    """
+    used: set[int] = set()
+    for thread, innermost in sys._current_frames().items():
+        if thread == threading.get_ident():
+            continue
+        for frame in outward(innermost):
+            if module_of(frame).startswith(_AT_WORK) and "self" in frame.f_code.co_varnames:
+                used.add(id(frame.f_locals.get("self")))
+            elif thread != threading.main_thread().ident and not is_library(
+                frame.f_code.co_filename
+            ):
+                used.update(id(thing) for _, thing in reach(_variables(frame)))
+    return used - {id(None)}
+
+
+def _variables(frame: FrameType) -> dict[str, object]:
+    used = names_used(frame.f_code)
+    named = {name: frame.f_globals.get(name) for name in used.read + used.assigned}
+    return named if frame.f_locals is frame.f_globals else named | dict(frame.f_locals)
