@@ -75,6 +75,8 @@ class Report:
 
     def __str__(self) -> str:
         passed = f"{counted(len(self._passed), 'check')} passed."
+        passed = passed if self._checks else "nothing was checked."
+        passed = passed.capitalize() if self.findings else passed
         summary = [passed if self.findings else f"No findings: {passed}"]
         if self._facts.devices and self._facts.devices.simulated:
             summary.append("The GPU is simulated.")

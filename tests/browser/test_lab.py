@@ -18,12 +18,14 @@ trainer = scenes.language_model("run", pad={pad!r})
 """
 
 STALLING = """
-import pathlib, time, torch, trainlab
+import os, pathlib, time, torch, trainlab
 
 model = torch.nn.Linear(2, 1)
+# The sandbox keeps a step from making a file, and not from writing to a descriptor.
+stalled = os.open("stalled", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 def step(batch):
     while pathlib.Path("stall").exists():
-        pathlib.Path("stalled").touch()
+        os.write(stalled, b"!")
         time.sleep(0.05)
     return model(batch).sum()
 """
@@ -133,7 +135,7 @@ def test_long_work_shows_progress_and_can_be_interrupted(notebook):
     stall, stalled = notebook.path.with_name("stall"), notebook.path.with_name("stalled")
 
     def interrupt_under(progress):
-        notebook.wait_until(stalled.exists)
+        notebook.wait_until(stalled.read_bytes)
         expect(progress).to_be_visible()
         notebook.command("notebook:interrupt-kernel")
 
@@ -145,7 +147,7 @@ def test_long_work_shows_progress_and_can_be_interrupted(notebook):
     expect(cell.output.locator('[data-test="progress"]')).to_have_count(0)
 
     stall.unlink()
-    stalled.unlink()
+    stalled.write_bytes(b"")
     cell.start().wait()
     stall.touch()
     cell.button("Check again").click()

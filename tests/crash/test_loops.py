@@ -50,6 +50,21 @@ import trainlab
             """,
         ),
         (
+            "label-out-of-range",
+            """
+            for x, y in loader:
+                (nn.functional.one_hot(y + 1, 3) * net(x)).sum().backward()
+            """,
+        ),
+        (
+            "label-out-of-range",
+            """
+            for x, y in loader:
+                y, call, weights = y + 1, torch.func.functional_call, dict(net.named_parameters())
+                torch.func.grad(lambda weights: criterion(call(net, weights, x), y))(weights)
+            """,
+        ),
+        (
             "nothing-trainable",
             """
             net.requires_grad_(False)

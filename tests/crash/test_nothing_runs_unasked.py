@@ -133,7 +133,7 @@ def test_no_special_method_and_no_schedule_runs_again(tally):
 
 @pytest.mark.parametrize(
     "mistake",
-    ['print("loss " + loss)', "loss.argmax(2)", "torch.zeros(3)[3]", "loss < None"],
+    ['print("loss " + loss)', "loss.argmax(2)", "x[99]", "loss < None"],
 )
 def test_a_fault_in_a_later_row_does_not_explain_another_error(mistake):
     source = f"""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -303,6 +304,72 @@ def a_teacher_that_is_built_in_the_step(_, __, loss_of):
     return loss_of() * teacher.abs().mean()
 
 
+@healthy
+def the_state_of_a_large_optimizer():
+    objects = kit.loop(
+        nn.Sequential(nn.Linear(5, 1_700_000), nn.AdaptiveAvgPool1d(3)), kit.points(4)
+    )
+    weight = objects["model"][0].weight
+    optimizer = torch.optim.Adam([weight])
+
+    def step(batch):
+        objects["step"](batch).backward()
+        optimizer.step()
+        return optimizer.state[weight]["exp_avg"].norm()
+
+    return objects | {"step": step, "optimizer": None}
+
+
+@healthy
+def a_generator_that_is_updated_every_fifth_call():
+    generator, critic, calls = nn.Linear(5, 5), kit.network(1), itertools.count(1)
+    objects = kit.loop(generator)
+
+    def step(batch):
+        (loss := critic(generator(batch[0]).detach()).mean()).backward()
+        if next(calls) % 5 == 0:
+            objects["optimizer"].zero_grad()
+            critic(generator(batch[0])).mean().backward()
+            objects["optimizer"].step()
+        return loss
+
+    return objects | {"step": step}
+
+
+@healthy
+def a_buffer_that_fills_before_the_first_update():
+    objects, buffer = kit.loop(kit.network()), []
+    classify = objects["step"]
+
+    def step(batch):
+        buffer.append(batch)
+        if len(buffer) < 50:
+            return torch.tensor(0.0)
+        (loss := classify(buffer[0])).backward()
+        return loss
+
+    return objects | {"step": step}
+
+
+@healthy
+def master_weights_in_full_precision():
+    objects = kit.loop(kit.network())
+    weights = list(objects["model"].parameters())
+    masters = [weight.detach().clone().requires_grad_() for weight in weights]
+    optimizer, classify = torch.optim.Adam(masters), objects["step"]
+
+    def step(batch):
+        (loss := classify(batch)).backward()
+        for master, weight in zip(masters, weights, strict=True):
+            master.grad, weight.grad = weight.grad, None
+        optimizer.step()
+        for master, weight in zip(masters, weights, strict=True):
+            weight.data.copy_(master)
+        return loss
+
+    return objects | {"step": step, "optimizer": optimizer}
+
+
 @pytest.mark.parametrize("build", SET_UPS)
 def test_it_is_checked_and_not_accused(build):
     report = trainlab.check(**build())
@@ -341,26 +408,17 @@ def a_metric_that_reads_the_log():
     return {"trainer": trainer}
 
 
-def the_state_of_a_fused_optimizer():
-    objects = kit.loop(kit.network())
-    weight = objects["model"][0].weight
-    optimizer = torch.optim.Adam([weight], fused=True)
-
-    def step(batch):
-        objects["step"](batch).backward()
-        optimizer.step()
-        return optimizer.state[weight]["exp_avg"].norm()
-
-    return objects | {"step": step, "optimizer": None}
-
-
-@pytest.mark.parametrize(
-    "build", [own_train, a_metric_that_reads_the_log, the_state_of_a_fused_optimizer]
-)
+@pytest.mark.parametrize("build", [own_train, a_metric_that_reads_the_log])
 def test_an_error_that_may_be_the_sandboxs_own_is_told_and_not_blamed(build):
     report = trainlab.check(**build())
     assert report.findings == []
     assert any("may need" in skipped.reason for skipped in report.skipped)
+
+
+def test_a_real_error_after_a_large_optimizers_step_is_still_reported():
+    objects = the_state_of_a_large_optimizer()
+    report = trainlab.check(**objects | {"step": lambda batch: {}[objects["step"](batch).ndim]})
+    assert kit.codes(report) == ["step-failed"]
 
 
 def test_a_logging_integration_is_never_set_up():

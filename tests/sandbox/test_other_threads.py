@@ -1,6 +1,7 @@
 """The sandbox holds its own thread, and no other."""
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -109,6 +110,26 @@ def test_a_large_array_that_another_thread_fills_stays_writeable():
 
     with pausing(lambda: replay.fill(1)):
         assert trainlab.check(**objects | {"step": step}).findings == []
+
+
+def test_a_list_that_another_thread_keeps_adding_to_loses_nothing():
+    history, stop, objects = [], threading.Event(), kit.loop(kit.network())
+
+    def log():
+        for turn in itertools.count():
+            history.append(turn)
+            if stop.wait(0.001):
+                return
+
+    thread = threading.Thread(target=log)
+    thread.start()
+    try:
+        report = trainlab.check(**objects | {"step": lambda x: objects["step"](x) * len(history)})
+    finally:
+        stop.set()
+        thread.join()
+    assert history == list(range(len(history)))
+    assert "another thread is changing" in str(report)
 
 
 def test_a_model_that_another_thread_is_running_is_left_alone():

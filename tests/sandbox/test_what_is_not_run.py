@@ -56,8 +56,9 @@ def test_a_running_iterator(make):
 
 
 def test_an_iterator_that_the_step_never_uses_is_no_obstacle():
-    spare = (number for number in range(3))
-    assert not str(checked_with(lambda: spare is None and next(spare))).startswith("Most")
+    spare = (iter(DataLoader(range(3))), 1)
+    assert not str(checked_with(lambda: spare[1])).startswith("Most")
+    assert_not_run(checked_with(lambda: next(spare[0])), "spare[0]")
 
 
 @pytest.mark.parametrize("hold", [lambda x: x.get, lambda x: functools.partial(queue.Queue.get, x)])

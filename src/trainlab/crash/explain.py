@@ -13,7 +13,7 @@ from trainlab.source import is_library, module_of
 if TYPE_CHECKING:
     from trainlab.diagnosis import Diagnosis, Progress
 
-_SPEAK_FOR_TORCH = ("trainlab.simulated_gpu", "trainlab.watching")
+_RAISE_TORCHS_ERRORS = ("trainlab.simulated_gpu", "trainlab.watching")
 _NO_TRAINING = "its traceback shows no Trainer, model, loader or optimizer at work"
 
 
@@ -26,7 +26,7 @@ def original(error: BaseException) -> BaseException:
     """What a loop caught, if it only raised that again in its own words."""
     raisers = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
     by_user = any(not is_library(frame.f_code.co_filename) for frame in raisers)
-    cause = error.__cause__
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return cause if by_user and cause and not why_not_a_training_failure(cause) else error
 
 
@@ -39,7 +39,7 @@ def why_not_a_training_failure(error: BaseException) -> str | None:
     raisers = [module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
     if "torch" not in sys.modules or not raisers or isinstance(error, NameError | ImportError):
         return _NO_TRAINING
-    if raisers[0].startswith("trainlab.") and not raisers[0].startswith(_SPEAK_FOR_TORCH):
+    if raisers[0].startswith("trainlab.") and not raisers[0].startswith(_RAISE_TORCHS_ERRORS):
         return _NO_TRAINING
     from trainlab.crash.error import mismatched_in
     from trainlab.crash.frames import Frames

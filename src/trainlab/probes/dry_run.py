@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 import math
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from trainlab.facts.trace import DryRun, Failure, Stage, Trace
 from trainlab.probes.failures import failure_from
-from trainlab.probes.rehearsal import rehearsal
+from trainlab.probes.rehearsal import rehearsal, sharing_a_sandbox
 from trainlab.probes.tracing import Tracer
+from trainlab.sandbox import NeedsRealSteps
 from trainlab.sandbox.object_graph import Parts, reach
 from trainlab.skipping import CannotCheck
+from trainlab.source import is_library
 from trainlab.subject import Subject, loops, trainer
 from trainlab.subject.fields import describe_fields
 from trainlab.subject.splits import Batch, Split, batch_of_one, has_batch_axis
 
 _MOST_RAW_ROWS = 256
+# A step may update a part, or anything at all, only every so many calls: a GAN's generator.
+_MOST_FURTHER_CALLS = 9
 
 
 def dry_run(
@@ -25,6 +30,14 @@ def dry_run(
 ) -> DryRun:
     """Without `model`, stop after collating. `training` overrides the split's own mode."""
     training = split.training if training is None else training
+    with sharing_a_sandbox(subject):
+        try:
+            return _run(subject, split, rows, model, training)
+        except NeedsRealSteps:
+            return _run(subject, split, rows, model, training)
+
+
+def _run(subject: Subject, split: Split, rows: Batch, model: bool, training: bool) -> DryRun:
     run = _attempt(subject, split, rows, model, training, hunt=False)
     if (failure := run.trace.failure) and _may_need_own_train(subject, failure):
         raise CannotCheck(f"it may need what your own train() sets up: {failure.text}")
@@ -83,12 +96,23 @@ def _attempt(
 
         def work() -> None:
             _step(subject, batch, training, tracer)
+            for _ in range(_MOST_FURTHER_CALLS if training and _has_own_backward(subject) else 0):
+                if not tracer.gradients.are_missing:
+                    break
+                _step(subject, split.collate(split.rows.fetch(rows)), training, tracer)
             carried = _graphs_kept(subject, tracer.parts) if tracer.gradients.computed else []
             if tracer.stepping.watch_leftover() or carried:
                 tracer.begin_second_step(carried)
                 _step(subject, split.collate(split.rows.fetch(rows)), training, tracer)
 
         return dataclasses.replace(run, traced=True, trace=tracer.traced(work))
+
+
+def _has_own_backward(subject: Subject) -> bool:
+    """Whether the step's code, or a helper's, calls `backward` somewhere."""
+    functions = (x for _, x in reach({"step": subject.step}) if isinstance(x, FunctionType))
+    codes = (x.__code__ for x in functions if not is_library(x.__code__.co_filename))
+    return any("backward" in code.co_names for code in codes)
 
 
 def _graphs_kept(subject: Subject, before: Parts) -> list[str]:
@@ -108,11 +132,10 @@ def _step(subject: Subject, batch: Any, training: bool, tracer: Tracer) -> None:
         if loss is None:
             return
         meant_to_train = subject.step is not None or subject.optimizer is not None
-        if (
-            training
-            and tracer.gradients.need_backward(loss)
-            and (meant_to_train or loss.requires_grad)
-        ):
+        # A loss with no graph is a fault, unless this call was one that makes no update.
+        should_have_graph = meant_to_train and not _has_own_backward(subject)
+        wanted = training and (loss.requires_grad or should_have_graph)
+        if wanted and tracer.gradients.need_backward(loss):
             loss.backward()
         elif tracer.gradients.computed:
             tracer.gradients.read_assigned()

@@ -24,7 +24,7 @@ _TAKE_LENGTHS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"})
 
 
 def failure_from(error: BaseException, stage: Stage) -> Failure:
-    sandbox.refuse_if_own_doing(error, in_optimizer(error))
+    sandbox.refuse_if_own_doing(error)
     places = users_frames(error)
     failure = Failure(
         stage,

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from trainlab.facts.trace import Failure
 from trainlab.probes.failures import failure_from
 from trainlab.sandbox import Sandbox, is_running, other_threads
@@ -31,8 +33,9 @@ def rehearsal(subject: Subject, *, training: bool = True) -> Iterator[Failure | 
     """
     require_idle(subject)
     with sharing_a_sandbox(subject) as sandbox, sandbox.run():
-        for wrapper in sandbox.instances(anatomy.PARALLEL_WRAPPERS):
-            wrapper.forward = wrapper.module.__call__  # no threads and no collectives
+        for module in sandbox.snapshot.instances(torch.nn.Module):
+            if isinstance(module, anatomy.PARALLEL_WRAPPERS):  # no threads and no collectives
+                vars(module)["forward"] = module.module.__call__
         yield None if subject.trainer is None else _set_up_trainer(subject, training)
 
 

@@ -12,7 +12,6 @@ from trainlab.rules.phrases import batch_of
 from trainlab.rules.rule import Rule, finding, rule
 from trainlab.wording import listed, size
 
-ABOUT_THE_CRASH = ("step-failed", "kernel-restart-needed")
 # What to change, by what holds the most memory: with a Trainer, and in a hand-written loop.
 _SAVINGS = {
     "kept predictions": (

@@ -36,10 +36,11 @@ def optimizer_holds(facts: Facts) -> Iterator[Finding]:
         [x for x in trace.weights if x.registered and x.gradient is not None] if trace else []
     )
     missing = [weight for weight in learning if weight.optimized is False]
-    if not missing or (trace and trace.new_layers):
+    only_others = trace and trace.trains_others and missing == learning  # an input, or a probe
+    if not missing or only_others or (trace and trace.new_layers):
         return
     stale = facts.stale_parameters
-    sure = bool(stale) or (missing == learning and not (trace and trace.trains_others))
+    sure = bool(stale) or missing == learning
     cause = "If that is meant, freeze them with requires_grad_(False), which also saves memory."
     if stale:
         cause = (

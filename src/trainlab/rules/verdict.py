@@ -57,12 +57,18 @@ def verdict_of(
     ranked = [(rank(result, x), x) for result in results for x in result.findings]
     findings = [x for _, x in sorted(ranked, key=lambda pair: pair[0]) if x.code not in ignore]
     skipped = list(_by_reason(results))
-    if crash and unexplained:  # another fault must not pass for the cause
-        others = [x for x in findings if x.code not in crashes.ABOUT_THE_CRASH]
-        findings = [x for x in findings if x.code in crashes.ABOUT_THE_CRASH]
-        if others:
+    if crash:  # another fault must not pass for the cause
+        beside = [
+            found
+            for result in results[:-1]
+            if (unexplained or result.rule.explains) and not result.accounts_for(facts, crash)
+            for found in result.findings
+            if found.code != "kernel-restart-needed"
+        ]
+        findings = [found for found in findings if found not in beside]
+        if beside:
             reason = f"not the cause of this {crash.error}: see trainlab.check"
-            skipped.append(Skipped(counted(len(others), "other finding"), reason))
+            skipped.append(Skipped(counted(len(beside), "other finding"), reason))
     checks = [result.check for result in results]
     return Verdict(findings, checks, skipped, crash is not None and not unexplained)
 

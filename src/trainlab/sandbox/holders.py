@@ -107,6 +107,8 @@ def _built_in_state(things: Sequence[Any], cls: type) -> Iterator[Record]:
         yield records.Dicts(things, base)
     elif base := _base_among(cls, list, set, collections.deque):
         yield records.Collections(things, base)
+    elif cls is tuple:
+        yield records.Tuples(things)
     elif issubclass(cls, _FIXED):
         yield Record(gc.get_referents(*things))
     elif issubclass(cls, weakref.ref):
@@ -135,6 +137,7 @@ def _slots(cls: type) -> list[Any]:
 
 def _functions(functions: Sequence[types.FunctionType]) -> Iterator[Record]:
     contents: Any = types.CellType.cell_contents
+    defaults = vars(types.FunctionType)["__defaults__"]
     cells = (cell for function in functions for cell in function.__closure__ or ())
     yield records.Places(Place.of_descriptor(contents, cell) for cell in cells)
     for function in functions:
@@ -144,7 +147,8 @@ def _functions(functions: Sequence[types.FunctionType]) -> Iterator[Record]:
         yield records.Places(Place.of_key(variables, name) for name in used.assigned)
         yield records.ReadGlobals(Place.of_key(variables, name) for name in used.read)
         imported = map(sys.modules.get, used.imported)
-        yield Record([function.__defaults__, function.__kwdefaults__, *imported])
+        yield records.Places([Place.of_descriptor(defaults, function)])
+        yield Record([function.__kwdefaults__, *imported])
 
 
 def _scripted(modules: Sequence[Any]) -> Iterator[Record]:

@@ -7,7 +7,7 @@ from types import FrameType
 from trainlab.sandbox.object_graph import names_used, reach
 from trainlab.source import is_library, module_of, outward
 
-_AT_WORK = ("torch.", "transformers.trainer")
+_TRAINING_LIBRARIES = ("torch.", "transformers.trainer")
 
 
 def in_use() -> set[int]:
@@ -20,7 +20,10 @@ def in_use() -> set[int]:
         if thread == threading.get_ident():
             continue
         for frame in outward(innermost):
-            if module_of(frame).startswith(_AT_WORK) and "self" in frame.f_code.co_varnames:
+            if (
+                module_of(frame).startswith(_TRAINING_LIBRARIES)
+                and "self" in frame.f_code.co_varnames
+            ):
                 used.add(id(frame.f_locals.get("self")))
             elif thread != threading.main_thread().ident and not is_library(
                 frame.f_code.co_filename

@@ -40,6 +40,7 @@ _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
     _attribute(torch.backends.cudnn, "benchmark"),
     _attribute(torch.backends.cudnn, "deterministic"),
     (_matmul_precision, torch.set_float32_matmul_precision),
+    (np.geterr, lambda handling: np.seterr(**handling)),
     (os.environ.copy, _set_environment),
 )
 

@@ -22,7 +22,7 @@ _ABSENT = object()
 
 
 class Record:
-    """This base class is for what cannot change, such as tuples."""
+    """This base class is for what cannot change, such as a method's object."""
 
     def __init__(self, contents: Iterable[Any] = ()) -> None:
         self.contents = list(contents)  # the objects that the recorded ones refer to
@@ -39,6 +39,11 @@ class Record:
     def substitute(self, stand_ins: Substitutes) -> bool:
         """Put stand-ins in the place of contents. False if that cannot be done."""
         return False
+
+
+class Tuples(Record):
+    def __init__(self, tuples: Sequence[tuple[Any, ...]]) -> None:
+        super().__init__(chain.from_iterable(tuples))
 
 
 def _identical(one: Iterable[Any], other: Iterable[Any]) -> bool:
@@ -243,6 +248,8 @@ class Tensors(Record):
     _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        # What a `torch.func` transform left in a frame is a wrapper that nothing can change.
+        tensors = [x for x in tensors if not torch._C._functorch.is_functorch_wrapped_tensor(x)]
         self._tensors = tensors
         self._versions = list(map(_version, tensors))
         self._leaves = [(x, x.data, x.grad, x.requires_grad) for x in tensors if x.is_leaf]

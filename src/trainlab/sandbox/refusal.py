@@ -7,24 +7,24 @@ from typing import NoReturn
 from trainlab.sandbox.per_thread import PerThread
 from trainlab.skipping import CannotCheck
 
-_reasons: PerThread[list[str]] = PerThread()
+_reasons: PerThread[list[CannotCheck]] = PerThread()
 
 
 class _Refused(BaseException):
     """No `Exception`, so that neither the user's handler nor a probe takes it for a failure."""
 
 
-def refuse(reason: str) -> NoReturn:
+def refuse(reason: str, kind: type[CannotCheck] = CannotCheck) -> NoReturn:
     if (reasons := _reasons.value) is not None:
-        reasons.append(reason)
+        reasons.append(kind(reason))
     raise _Refused(reason)
 
 
 @contextlib.contextmanager
 def refusals_reported() -> Iterator[None]:
     """Raise `CannotCheck` for a refusal in the block, also for one that a bare `except` caught."""
-    reasons: list[str] = []
+    reasons: list[CannotCheck] = []
     with _reasons.holding(reasons), contextlib.suppress(_Refused):
         yield
     if reasons:
-        raise CannotCheck(reasons[0])
+        raise reasons[0]

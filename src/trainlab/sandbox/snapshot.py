@@ -49,7 +49,18 @@ class Snapshot:
                     self._records += made
                     self._row_tensors += [x for x in made if isinstance(x, bulk.RowTensors)]
                     pending.append(made)
+        self._replace_tuples_whole()
         return len(self._seen) > known
+
+    def has_any_of(self, ids: set[int]) -> bool:
+        return not self._seen.isdisjoint(ids)
+
+    def has_changed(self) -> bool:
+        """Going by attributes and containers."""
+        comparing = (
+            x for x in self._records if isinstance(x, records.Collections | records.Places)
+        )
+        return any(next(record.undos(), None) for record in comparing)
 
     def instances(self, kind: type[T]) -> list[T]:
         found = (things for cls, things in self._found.items() if issubclass(cls, kind))
@@ -85,6 +96,18 @@ class Snapshot:
                 if isinstance(record, records.Tensors) and record.size <= largest:
                     record.restore_versions()
 
+    def _replace_tuples_whole(self) -> None:
+        """A tuple cannot take a stand-in, so whatever holds it gets another tuple."""
+        if not any(isinstance(holder, records.Tuples) for holder in self._holders):
+            return
+        ids = self.unrestorable.keys()
+        tuples = {id(x): x for x in self._found[tuple] if not ids.isdisjoint(map(id, x))}
+        self.unrestorable |= tuples
+        self._holders = [
+            *(x for x in self._holders if not isinstance(x, records.Tuples)),
+            *(x for x in self._records if not tuples.keys().isdisjoint(map(id, x.contents))),
+        ]
+
     def _groups(self, parents: Iterable[Record]) -> Iterator[dict[type, list[Any]]]:
         """The objects that these records refer to and that are new, by class."""
         shared: dict[type, list[Any]] = collections.defaultdict(list)
@@ -101,13 +124,13 @@ class Snapshot:
     def _new_in(self, parent: Record) -> dict[type, list[Any]]:
         contents, seen = parent.contents, self._seen
         classes = set(map(type, contents))
-        doubtful = set(filter(self._may_need_stand_in, classes))
-        classes = doubtful | set(itertools.filterfalse(self._holds_nothing, classes))
+        candidates = set(filter(self._may_need_stand_in, classes))
+        classes = candidates | set(itertools.filterfalse(self._holds_nothing, classes))
         new: dict[type, list[Any]] = collections.defaultdict(list)
         wanted = map(classes.__contains__, map(type, contents))
         for thing in itertools.compress(contents, wanted) if classes else ():
             cls = type(thing)
-            if cls in doubtful and stand_ins.needs_one(thing):
+            if cls in candidates and stand_ins.needs_one(thing):
                 self.unrestorable[id(thing)] = thing
                 if parent not in self._holders[-1:]:
                     self._holders.append(parent)

@@ -88,10 +88,15 @@ class StandIns:
             return file_calls.redirected(thing) or self._method(thing, name)
         if type(thing) is CACHE:
             return _copy_of_cache(thing)
+        if type(thing) is tuple:
+            return tuple(self._part(x, f"{name}[{at}]") for at, x in enumerate(thing))
         if isinstance(thing, mmap.mmap):
             return self._refusing(thing, name)
         maker = _maker_for(type(thing)) or StandIns._muted
         return maker(self, thing, name)
+
+    def _part(self, thing: Any, name: str) -> Any:
+        return self.make(thing, name) if may_need_one(type(thing)) and needs_one(thing) else thing
 
     def _method(self, method: Any, name: str) -> Any:
         owner = self.make(method.__self__, name)
@@ -166,14 +171,14 @@ def _copy_of_cache(cached: Any) -> Any:
     return functools.lru_cache(**cached.cache_parameters())(known_or_new)
 
 
-def must_not_be_used(thing: Any) -> bool:
-    """For what no stand-in can replace, as in a tuple. A cache or a closed file does no harm."""
+def is_unsafe_without_one(thing: Any) -> bool:
+    """For what no stand-in can replace, as in a `partial`. A cache or a closed file is safe."""
     if type(thing) is CACHE or file_calls.redirected(thing):
         return False
     return not (isinstance(thing, io.IOBase) and thing.closed)
 
 
-def reason_against(thing: object, name: str) -> str:
+def reason_against(thing: object, name: str, verb: str = "would") -> str:
     """Why code that uses this thing is not run."""
     kind = f"a {type(thing).__name__}"
     if isinstance(thing, io.IOBase):
@@ -182,7 +187,7 @@ def reason_against(thing: object, name: str) -> str:
         kind = "a one-shot iterator"
     elif isinstance(thing, _QUEUES):
         kind = "a queue"
-    return f"it would use {name}, {kind}, which cannot be put back"
+    return f"it {verb} use {name}, {kind}, which cannot be put back"
 
 
 def _maker_for(cls: type) -> Callable[[StandIns, Any, str], Any] | None:

@@ -39,9 +39,12 @@ class _Saved(NamedTuple):
 class WriteLog(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, weights: Iterable[torch.Tensor], arrays: Arrays) -> None:
+    def __init__(
+        self, weights: Iterable[torch.Tensor], arrays: Arrays, on_dropped: Callable[[int], None]
+    ) -> None:
+        """Writes to these weights may be dropped. `on_dropped` is told their size in bytes."""
         super().__init__()
-        self._arrays = arrays
+        self._arrays, self._on_dropped = arrays, on_dropped
         with torch._C.DisableTorchFunction():
             self._weights = weakref.WeakSet(filter(_exists, map(_storage_of, weights)))
         self._room = MOST_WEIGHT_BYTES
@@ -77,6 +80,7 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
                 given = (args[at] if at < len(args) else kwargs.get(name) for at, name in written)
                 targets = [x for x in _tensors(given) if not self.is_made_here(x)]
                 if len(written) == 1 and any(map(self._is_too_large, targets)):
+                    self._on_dropped(sum(tensor.nbytes for tensor in targets))
                     return targets[0] if func._schema.returns else None
                 for tensor in targets:
                     self.save(tensor)
@@ -98,7 +102,7 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
         saved = self._saved.setdefault(storage, {})
         if (view := (offset, tensor.shape, stride, tensor.dtype)) in saved:
             return
-        saved[view] = _Saved(next(self._order), offset, stride, tensor.detach().clone())
+        saved[view] = _Saved(next(self._order), offset, stride, _copy_of(tensor))
         if storage in self._weights:
             self._room -= tensor.nbytes
         elif tensor.is_cpu and self._arrays.holds(storage.data_ptr()):
@@ -111,7 +115,8 @@ class WriteLog(_python_dispatch.TorchDispatchMode):
             for (_, offset, stride, values), storage in entries:
                 # A view that was expanded repeats its values, and cannot be written as it is.
                 once = tuple(slice(None if step else 1) for step in stride)
-                view = values.new_empty(0).set_(storage, offset, values.shape, stride)
+                view = values.new_empty(0, device=storage.device)
+                view.set_(storage, offset, values.shape, stride)
                 view[once].copy_(values[once])
             for tensor, values in self._without_storage.values():
                 tensor.copy_(values)
@@ -164,23 +169,30 @@ class UndispatchedChanges(TorchFunctionMode):
                         leaf.grad = None
 
 
-def idle_if_costly(optimizer: torch.optim.Optimizer, on_step: Callable[[], None]) -> None:
-    """Make a large optimizer step over no parameters. The snapshot takes the hooks away again.
+def idle_if_costly(
+    optimizer: torch.optim.Optimizer, if_large: bool, on_idle: Callable[[int], None]
+) -> None:
+    """Make an optimizer step over no parameters. The snapshot takes the hooks away again.
 
-    Its state would cost twice the model. A fused one is idle too, since state of the wrong size
-    makes it write out of bounds.
+    A large one's state would cost twice the model. A fused one whose state has the wrong size
+    would write out of bounds.
     """
     if "_optimizer_step_pre_hooks" not in vars(optimizer):  # a wrapper, whose own `step` is empty
         return
     groups = optimizer.param_groups
     with torch._C.DisableTorchFunction():
         nbytes = sum(x.numel() * x.element_size() for group in groups for x in group["params"])
-    if nbytes <= MOST_WEIGHT_BYTES and not any(group.get("fused") for group in groups):
+        unsafe = any(group.get("fused") for group in groups) and any(
+            moment.ndim and moment.shape != weight.shape
+            for weight, state in optimizer.state.items()
+            for moment in _tensors(state.values())
+        )
+    if not (unsafe or (if_large and nbytes > MOST_WEIGHT_BYTES)):
         return
     taken: list[tuple[dict[str, Any], list[torch.Tensor]]] = []
 
     def take(*_: Any) -> None:
-        on_step()
+        on_idle(nbytes)
         for group in optimizer.param_groups:
             taken.append((group, group["params"]))
             group["params"] = []
@@ -212,6 +224,12 @@ def _effects(func: Any) -> tuple[tuple[tuple[int, str], ...], bool]:
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return tensor.untyped_storage() if dense and torch._C._has_storage(tensor) else None
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A large one is kept on the host, where there is more room than on a GPU."""
+    large = tensor.nbytes > _SMALL_WEIGHT_BYTES
+    return tensor.detach().to("cpu" if large else tensor.device, copy=True)
 
 
 def _exists(thing: object) -> bool:

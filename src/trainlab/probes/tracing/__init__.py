@@ -116,7 +116,7 @@ class Tracer(TorchFunctionMode):
             carried=tuple(self._carried),
             non_finite=self._events.non_finite,
             half_precision=self._events.half_precision,
-            weights=self.gradients.weights,
+            weights=self.gradients.finish(),
             trains_others=self.gradients.trains_others,
             devices=frozenset(self._devices),
             failure=failure,
@@ -192,7 +192,8 @@ class Tracer(TorchFunctionMode):
 
     def _note_write(self, origin: Origin) -> None:
         self.gradients.applied |= origin.resident and origin.learned
-        self.gradients.changed_model |= origin.resident and origin.root == "parameter"
+        if origin.resident and origin.root == "parameter":
+            self.gradients.written.add(origin.name)
 
     def _backward(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         losses = list(tensors_in(args[:1]))

@@ -1,6 +1,7 @@
 """Follow a step's backward passes, and read the gradient that each parameter gets."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ class Gradients:
     def __init__(self, subject: Subject, parts: Parts) -> None:
         self.weights: tuple[Weight, ...] = ()
         self.used: set[int] = set()  # the ids of the weights that the forward pass read
-        self.changed_model = False  # the step wrote to the model's own weights
+        self.written: set[str] = set()  # the names of the model's weights that the step changed
         self._beyond_model: set[int] = set()  # the ids of other weights that got a gradient
         self._subject, self._parts = subject, parts
         self._arrived: dict[int, torch.Tensor] = {}  # norms, by the id of the weight
@@ -32,12 +33,27 @@ class Gradients:
     @property
     def trains_others(self) -> bool:
         """Whether weights outside the model learn by design, and not as a stale model's do."""
-        if not self._beyond_model or self.changed_model:
+        if not self._beyond_model or self.written:
             return bool(self._beyond_model)
         if self._subject.optimizer is not None:
             groups = self._subject.optimizer.param_groups
             return any(id(x) in self._beyond_model for group in groups for x in group["params"])
         return any(weight.used for weight in self.weights)
+
+    @property
+    def are_missing(self) -> bool:
+        """Whether no backward pass was made, or none reached some weight that was used."""
+        unreached = (x for x in self.weights if x.trainable and x.used and x.gradient is None)
+        return not self.weights or any(unreached)
+
+    def finish(self) -> tuple[Weight, ...]:
+        """A weight that the step changed by other means needs no optimizer."""
+        return tuple(
+            dataclasses.replace(x, optimized=True)
+            if x.optimized is False and x.name in self.written
+            else x
+            for x in self.weights
+        )
 
     def read_assigned(self) -> None:
         """For gradients that the step has put in place itself, with no backward pass to them."""

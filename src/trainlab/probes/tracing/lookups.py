@@ -50,6 +50,9 @@ class Lookups:
         self._provenance = provenance
         table = anatomy.token_table(subject.model)
         self._token_rows = None if table is None else anatomy.row_count(table)
+        layers = subject.model.modules() if subject.model is not None else ()
+        widths = [layer.out_features for layer in layers if isinstance(layer, torch.nn.Linear)]
+        self._classes = widths[-1] if widths and widths[-1] != self._token_rows else None
         self._vocabulary = 0 if subject.tokenizer is None else subject.tokenizer.vocab_size
         self.shapes: dict[str, torch.Size] = {}  # of the batch's fields
         self._seen: dict[Lookup, None] = {}
@@ -132,6 +135,8 @@ class Lookups:
                 return "position"
             return "token" if use.rows == self._token_rows and lives_in_model else "index"
         hints = f"{origin.carries} {table.name if table else ''}".lower()
+        if use.rows == self._classes and not (table and table.learned):
+            return "label"  # as for `one_hot`, or a weight for each class
         if table is None:
             return "label" if re.search("label|target", hints) else "index"
         if re.search("token_type|segment", hints):

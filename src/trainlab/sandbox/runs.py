@@ -1,0 +1,210 @@
+"""The sandbox itself: one snapshot, and any number of runs that start from it."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules import module as modules
+from torch.optim import optimizer as optimizers
+
+from trainlab.sandbox import other_threads, process_calls, process_state, stand_ins, tensors
+from trainlab.sandbox.arrays import Arrays
+from trainlab.sandbox.file_calls import overlays
+from trainlab.sandbox.finalizers import finalizers_dropped
+from trainlab.sandbox.object_graph import reach
+from trainlab.sandbox.overlay import Overlay
+from trainlab.sandbox.per_thread import PerThread
+from trainlab.sandbox.refusal import refusals_reported, refuse
+from trainlab.sandbox.silence import silence
+from trainlab.sandbox.snapshot import Snapshot
+from trainlab.sandbox.workers import worker_infos
+from trainlab.simulated_gpu import on_this_thread
+from trainlab.skipping import CannotCheck
+
+# Comparing a larger record after every run would cost more than the runs. It waits for the end.
+_LARGEST_COMPARED_OFTEN = 2_000_000
+_SECONDS_TO_SEE_A_CHANGE = 0.1
+
+running: "PerThread[Run]" = PerThread()
+
+
+@dataclasses.dataclass
+class Run:
+    sandbox: "Sandbox"
+    overlay: Overlay = dataclasses.field(default_factory=Overlay)
+    bytes_not_updated: int = 0  # of the weights whose update was left out
+    stopped_set_up: bool = False
+
+    def note_not_updated(self, nbytes: int) -> None:
+        self.bytes_not_updated += nbytes
+
+
+class Sandbox:
+    """Any number of runs on the objects that `roots` lead to, each from the same state.
+
+    Use it in a `with` block, and change none of those objects between runs.
+    """
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self.left_out: dict[str, str] = {}  # what the runs went on without, and why
+        self.spares_weights = True  # updates of large weights are left out, to save their copies
+        self.snapshot, self.arrays = Snapshot([]), Arrays([], ())  # until `remember`
+        self._roots, self._remembers = roots, False
+        self._closing = contextlib.ExitStack()
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.close()
+
+    @contextlib.contextmanager
+    def run(self) -> Iterator[None]:
+        """Whatever the block does is taken back, also after an interrupt.
+
+        It raises `CannotCheck` if the block was about to do what cannot be taken back.
+        """
+        self.remember()
+        snapshot, arrays, run = self.snapshot, self.arrays, Run(self)
+        # It unwinds upwards. Objects are put back after the modes have ended, and while the
+        # overlay still stands, since dropping what the run made may close and flush its files.
+        with refusals_reported(), contextlib.ExitStack() as stack:
+            stack.enter_context(running.holding(run))
+            stack.enter_context(_thread_isolated())
+            stack.callback(run.overlay.discard)
+            spared = snapshot.instances(torch.nn.Parameter) if self.spares_weights else ()
+            log = tensors.WriteLog(spared, arrays, run.note_not_updated)
+            cleanup = stack.enter_context(contextlib.ExitStack())
+            substitutes = self._stand_ins(cleanup)
+            stack.enter_context(overlays.holding(run.overlay))
+            stack.callback(_uninterrupted, snapshot.restore_versions, _LARGEST_COMPARED_OFTEN)
+            stack.callback(_uninterrupted, snapshot.restore, _LARGEST_COMPARED_OFTEN)
+            stack.callback(_uninterrupted, arrays.restore)
+            stack.callback(_uninterrupted, log.restore)
+            self._prepare(substitutes)
+            with log, tensors.UndispatchedChanges(log, arrays, snapshot):
+                yield
+
+    def remember(self) -> None:
+        """Take the snapshot, if no run has yet. The end of the `with` block restores it."""
+        if self._remembers:
+            return
+        # Patching is slow, so all runs share it.
+        for patched in (overlays, worker_infos, process_calls.patches):
+            self._closing.enter_context(patched.holding(None))
+        snapshot, in_use = (
+            Snapshot([*self._roots.values(), *_global_hooks()]),
+            other_threads.in_use(),
+        )
+        if snapshot.has_any_of(in_use):
+            time.sleep(_SECONDS_TO_SEE_A_CHANGE)
+            if snapshot.has_changed():
+                raise CannotCheck("another thread is changing objects that this code uses too")
+        self._closing.enter_context(finalizers_dropped(snapshot.instances(type)))
+        self._closing.callback(_uninterrupted, snapshot.restore_versions)
+        self._closing.callback(_uninterrupted, snapshot.restore)
+        self.snapshot, self.arrays = snapshot, Arrays(snapshot.instances(np.ndarray), in_use)
+        self._closing.callback(_uninterrupted, self.arrays.unlock)
+        self.arrays.lock()
+        self._remembers = True
+
+    def _stand_ins(self, cleanup: contextlib.ExitStack) -> dict[int, Any]:
+        def note_dropped(name: str) -> None:
+            self.left_out[f"what is written to {name}"] = (
+                "it was dropped, as it cannot be taken back"
+            )
+
+        maker = stand_ins.StandIns(cleanup, note_dropped)
+        unrestorable = self.snapshot.unrestorable
+        return {key: maker.make(x, self.name_of([x])) for key, x in unrestorable.items()}
+
+    def _prepare(self, substitutes: Mapping[int, Any]) -> None:
+        """Every change made here is taken back with the run's own."""
+        snapshot = self.snapshot
+        for thing in snapshot.substitute(substitutes):
+            if stand_ins.is_unsafe_without_one(thing):
+                refuse(stand_ins.reason_against(thing, self.name_of([thing]), "may"))
+        with torch._C.DisableTorchFunction():
+            for tensor in snapshot.instances(torch.Tensor):
+                if tensor.requires_grad and tensor.is_leaf:
+                    tensor.grad = None  # or a backward pass would add to the user's gradient
+        for optimizer in snapshot.instances(torch.optim.Optimizer):
+            idle_if_costly(optimizer)
+        if pillow := sys.modules.get("PIL.Image"):
+            for picture in snapshot.instances(pillow.Image):
+                picture.readonly = 1  # Pillow then copies the pixels before it draws on them
+
+    def name_of(self, things: Sequence[Any]) -> str:
+        """The user's expression for one of these, if there is one."""
+        paths = [self._paths[id(thing)] for thing in things if id(thing) in self._paths]
+        kind = type(things[0]).__name__ if things else "tensor"
+        return " or ".join(paths[:3]) or f"an object of the class {kind}"
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        return {id(thing): path for path, thing in reach(self._roots)}
+
+
+def is_running() -> bool:
+    """Whether the caller is inside a sandbox, and so no part of the user's training."""
+    return running.value is not None
+
+
+def idle_if_costly(optimizer: torch.optim.Optimizer) -> None:
+    """For the rest of this run. The sandbox does it itself for those that were there before."""
+    if (run := running.value) is not None:
+        tensors.idle_if_costly(optimizer, run.sandbox.spares_weights, run.note_not_updated)
+
+
+@contextlib.contextmanager
+def optional(name: str) -> Iterator[None]:
+    """For a set-up call. If it is stopped, the run goes on without the rest of it."""
+    try:
+        with refusals_reported():
+            yield
+    except CannotCheck as reason:
+        if run := running.value:
+            run.stopped_set_up, run.sandbox.left_out[name] = True, str(reason)
+
+
+@contextlib.contextmanager
+def _thread_isolated() -> Iterator[None]:
+    """Everything about a run that concerns no object of the user's."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(on_this_thread())
+        stack.enter_context(process_state.settings_kept())
+        stack.enter_context(process_state.random_state_kept())
+        stack.enter_context(process_state.not_compiling())
+        stack.enter_context(process_calls.process_kept())
+        stack.enter_context(silence())
+        stack.enter_context(worker_infos.holding([]))
+        if torch.is_inference_mode_enabled():  # around the call of `check`, not around training
+            stack.enter_context(torch.inference_mode(False))
+        # On a GPU, backward hooks would otherwise run on a thread of autograd's.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
+
+
+def _global_hooks() -> list[object]:
+    """torch calls these for every module and optimizer, though none of them refers to the hooks."""
+    return [
+        hooks
+        for owner in (modules, optimizers)
+        for name, hooks in vars(owner).items()
+        if name.startswith("_global_") and isinstance(hooks, dict)
+    ]
+
+
+def _uninterrupted(restore: Callable[..., None], *arguments: Any) -> None:
+    """An interrupt that lands in the middle of restoring must not leave it half done."""
+    try:
+        restore(*arguments)
+    except KeyboardInterrupt:
+        restore(*arguments)
+        raise
