@@ -18,7 +18,9 @@ from trainlab.probes.dry_run import dry_run
 from trainlab.probes.failures import is_out_of_memory
 from trainlab.probes.rehearsal import rehearsal, require_idle, sharing_a_sandbox
 from trainlab.probes.survey import Survey
+from trainlab.sandbox import Sandbox
 from trainlab.skipping import CannotCheck, Skipped
+from trainlab.source import is_users
 from trainlab.subject import Subject, loops, trainer
 from trainlab.subject.rows import EmptyData
 from trainlab.subject.run_folder import UnreadableRun
@@ -45,11 +47,13 @@ class Examination:
         self.surveys: dict[str, Survey] = {}
         self._subject, self._scan_seconds, self._progress = subject, scan_seconds, progress
         self._hindrance = hindrance
+        self._sandbox: Sandbox | None = None  # None if nothing can be run
         with sharing_a_sandbox(subject) as sandbox:
             with contextlib.suppress(CannotCheck):  # each rehearsal says why
                 require_idle(subject)
                 if subject.roots():
-                    sandbox.remember()  # describing the objects calls a dataset's `__len__`
+                    sandbox.remember()
+                    self._sandbox = sandbox
             self.facts = self._gather()
         for check, reason in sandbox.left_out.items():
             self._skip(check, reason)
@@ -84,7 +88,9 @@ class Examination:
             described = None if self._hindrance else tokenizer
             model = attempt("model", self._describe_model, described)
         if subject.trainer is not None:
-            training = attempt("Trainer's arguments", setup.describe_training, subject.trainer)
+            training = attempt(
+                "Trainer's arguments", self._counting_rows, setup.describe_training, subject.trainer
+            )
         runnable = attempt("dry run", self._require_runnable) is not None
         self._survey_splits(model, runnable)
         held_out = [x for x in self.surveys.values() if not x.split.training]
@@ -100,7 +106,11 @@ class Examination:
         self._progress("Repeating the evaluation", 0.8)
         randomness = attempt("evaluation noise", self._noise, evaluations) if runnable else None
         self._progress("Reading checkpoints", 0.9)
-        run = None if self._hindrance else attempt("checkpoints", probe_run, subject)
+        run = (
+            None
+            if self._hindrance
+            else attempt("checkpoints", self._counting_rows, probe_run, subject)
+        )
         runs = tuple(run for survey in self.surveys.values() for run in survey.runs)
         tables = [
             use
@@ -132,6 +142,14 @@ class Examination:
             return facts
         devices = attempt("devices", map_devices, subject, next(iter(runs), None), facts.failures)
         return dataclasses.replace(facts, devices=devices)
+
+    def _counting_rows(self, probe: Callable[[Any], T], argument: Any) -> T:
+        """For a probe that works out a Trainer's steps, and so may call the user's `__len__`."""
+        dataset = getattr(self._subject.trainer, "train_dataset", None)
+        if self._sandbox is None or not is_users(type(dataset)):
+            return probe(argument)
+        with self._sandbox.run():
+            return probe(argument)
 
     def _describe_model(self, tokenizer: Tokenizer | None) -> Model:
         """As training meets it: a callback may unfreeze or resize it first."""

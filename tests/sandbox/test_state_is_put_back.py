@@ -108,12 +108,13 @@ def test_a_dataset_that_writes_into_its_own_rows():
     assert not hasattr(Careless, "asked")
 
 
-def test_a_trainers_dataset_that_loads_when_it_is_first_measured():
+def test_a_trainers_dataset_that_loads_when_it_is_first_measured(tmp_path):
     class Late(Dataset):
         rows = None
 
         def __len__(self):
             self.rows = self.rows or list(kit.labelled())
+            (tmp_path / "index").touch()
             return len(self.rows)
 
         def __getitem__(self, row):
@@ -121,8 +122,10 @@ def test_a_trainers_dataset_that_loads_when_it_is_first_measured():
 
     trainer = kit.trainer(kit.bert(), Late())
     trainer.train_dataset.rows = None
+    (tmp_path / "index").unlink(missing_ok=True)
     assert trainlab.check(trainer).findings == []
     assert trainer.train_dataset.rows is None
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_what_a_callback_sets_up_for_the_real_run(tmp_path):
