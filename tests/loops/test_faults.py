@@ -1,5 +1,7 @@
 """Each fault is named at the user's line, and its diff gives a program that is quiet."""
 
+import contextlib
+
 import pytest
 from loops.programs import (
     BY_HAND,
@@ -18,6 +20,7 @@ from loops.programs import (
     run,
     watched,
 )
+from machines import real_gpus
 
 import trainlab
 from trainlab.tracing.loop import sampling
@@ -138,18 +141,33 @@ def test_a_bad_id_deep_in_the_data_is_named_at_the_start_and_stopped_when_it_com
             list(running)
 
 
-def test_the_first_nan_is_traced_to_its_operation_and_its_row(tmp_path):
+@pytest.mark.parametrize("row", [42, 1002], ids=["followed", "counted"])
+@pytest.mark.parametrize(
+    ("device", "machine"),
+    [
+        ("cpu", contextlib.nullcontext),
+        ("cuda", trainlab.simulate_gpu),
+        pytest.param("cuda", contextlib.nullcontext, marks=real_gpus(1)),
+    ],
+)
+def test_the_first_nan_is_traced_to_its_operation_and_its_row(
+    device, machine, row, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sampling, "_SLOW_SECONDS", float("inf"))
     source = edited(
         FIELDS,
-        "loader =",
-        'rows[42]["keep"] *= 0\nloader =',
-        ".mean(1))",
-        ".sum(1) / keep.sum(1, keepdim=True))",
-    )
-    (found,) = alarms(watched(source, tmp_path))
-    assert (found.code, found.message[-7:]) == ("non-finite-loss", "step 11")
+        *("range(64)", f"range({row + 22})"),
+        *("loader =", f'rows[{row}]["keep"] *= 0\nloader ='),
+        *(".mean(1))", ".sum(1) / keep.sum(1, keepdim=True))"),
+        *("= Pooled()", f"= Pooled().to({device!r})"),
+        *("    scores =", f"    batch = {{k: x.to({device!r}) for k, x in batch.items()}}\n    scores ="),
+    )  # fmt: skip
+    with machine():
+        (found,) = alarms(watched(source, tmp_path))
+    assert found.code == "non-finite-loss"
+    assert found.message.endswith(f"step {row // 4 + 1}")
     assert "div in Pooled" in found.evidence
-    assert "train row 42" in found.evidence
+    assert f"train row {row:,}" in found.evidence
     assert "keep.sum" in found.location
 
 
@@ -245,6 +263,19 @@ def test_a_late_fault_is_seen_though_most_steps_are_only_counted(
         300,
     )
     assert sum(each.count for each in timeline.passes) < 260
+
+
+def test_a_late_batch_that_outgrows_a_sliced_table_is_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_SLOW_SECONDS", float("inf"))
+    source = edited(
+        FIELDS,
+        *("nn.Linear(4, 2)\n", "nn.Linear(4, 2)\n        self.places = nn.Parameter(torch.zeros(8, 4))\n"),
+        *("self.table(ids)", "self.table(ids) + self.places[: ids.shape[1]]"),
+        *("for batch in loader:", "for step in range(260):\n    batch = {'ids': torch.randint(20, (4, 9 if step == 250 else 6)), 'keep': None, 'target': torch.arange(4) % 2}"),
+    )  # fmt: skip
+    with pytest.raises(RuntimeError, match="stopped the run at step 251") as stop:
+        watched(source, tmp_path)
+    assert "sequence-too-long" in str(stop.value)
 
 
 def test_a_second_loop_with_the_same_optimizer_is_followed_call_by_call(tmp_path):

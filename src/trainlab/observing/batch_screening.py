@@ -6,6 +6,7 @@ more than its `max_position_embeddings`, and a multimodal model swaps placeholde
 
 import dataclasses
 import numbers
+import traceback
 from collections.abc import Iterator
 
 import torch
@@ -64,6 +65,16 @@ def rehearse(subject: Subject, forward: Forward, inputs: Inputs) -> Lookup | Non
         tracer.feed(copies)
         trace = tracer.traced(lambda: forward(copies))
     return next((lookup for lookup in trace.lookups if lookup.bad), None)
+
+
+def failed_call(model: nn.Module | None, error: Exception) -> tuple[Forward, Inputs] | None:
+    """Find the call of this model that the error came out of."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is nn.Module._call_impl.__code__:
+            module, args, kwargs = (frame.f_locals[x] for x in ("self", "args", "kwargs"))
+            if isinstance(module, nn.Module) and module is model:
+                return as_replayable(module, args, kwargs)
+    return None
 
 
 def as_replayable(

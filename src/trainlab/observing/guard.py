@@ -7,8 +7,9 @@ A batch is unusual when its ids or lengths fall in a range that no earlier batch
 """
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -85,6 +86,16 @@ class Guard:
         cannot_run = is_out_of_memory(error) or "CUDA error" in str(error)
         if not (cannot_run or isinstance(error, TrainingStopped)):
             self._catching_errors(self._rehearse)(forward, inputs)
+
+    @contextlib.contextmanager
+    def explaining(self, model: Callable[[], torch.nn.Module | None]) -> Iterator[None]:
+        """If a call of this model ends the block, treat it as `after_failure` does."""
+        try:
+            yield
+        except (IndexError, RuntimeError) as error:
+            if call := batch_screening.failed_call(model(), error):
+                self.after_failure(error, *call)
+            raise
 
     def _learn_limits(self, model: torch.nn.Module) -> None:
         for rows in batch_screening.limits_of(model):

@@ -45,7 +45,6 @@ class History:
     def __init__(self, step: int = 0) -> None:
         self.step = step
         self.non_finite: NonFinite | None = None  # the first such loss
-        self.latest_loss_is_finite = True  # for all that is known without waiting
         self.other_losses: set[str] = set()  # the names of those curves among the metrics
         self._loss = _Series()
         self._logged: collections.defaultdict[str, _Series] = collections.defaultdict(_Series)
@@ -54,8 +53,6 @@ class History:
     def add_loss(self, loss: torch.Tensor) -> None:
         """The losses of one step add up, as their gradients do."""
         self._add(None, self.step + 1, loss)
-        latest = self._unread[-1].value
-        self.latest_loss_is_finite = isinstance(latest, torch.Tensor) or math.isfinite(latest)
 
     def add_metric(self, name: str, value: torch.Tensor | float) -> None:
         self._add(name, self.step, value)

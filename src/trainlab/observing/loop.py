@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import traceback
 from collections.abc import Iterator
 
 from torch import nn
@@ -23,12 +22,8 @@ def watching_loop(subject: Subject, monitor: Monitor) -> Iterator[None]:
     monitor.begin()
     calls = _ModelCalls(subject, monitor)
     steps = StepCounter(subject.optimizer, monitor, after_step=calls.unpatch_unless_alert)
-    try:
-        with steps.counted(), calls.guarded():
-            yield
-    except (IndexError, RuntimeError) as error:
-        calls.explain(error)
-        raise
+    with calls.guarded(), steps.counted():
+        yield
 
 
 class _ModelCalls:
@@ -44,7 +39,7 @@ class _ModelCalls:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         patches = [*self._guard.patches(), torch_hooks.on_compiled_call(self._on_compiled_call)]
-        with applied(patches):
+        with self._guard.explaining(lambda: self._model), applied(patches):
             try:
                 yield
             finally:
@@ -53,17 +48,6 @@ class _ModelCalls:
     def unpatch_unless_alert(self) -> None:
         if not self._guard.alert:
             self._unpatch()
-
-    def explain(self, error: Exception) -> None:
-        """Rehearse the call of the model that raised, if the guard had no sign of it before."""
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_code is nn.Module._call_impl.__code__:
-                module, args, kwargs = (frame.f_locals[x] for x in ("self", "args", "kwargs"))
-                if isinstance(module, nn.Module) and module is self._model:
-                    self._guard.after_failure(
-                        error, *batch_screening.as_replayable(module, args, kwargs)
-                    )
-                    return
 
     def _on_unusual_batch(self, batch: Batch) -> None:
         """Patch the model's class only when needed, since a compiled caller would recompile."""

@@ -20,6 +20,7 @@ from trainlab.observing import batch_screening
 from trainlab.observing.guard import Guard
 from trainlab.observing.monitor import UNTITLED, Monitor
 from trainlab.observing.program import replay
+from trainlab.observing.program.first_nan import FirstNan
 from trainlab.observing.program.meters import METERS
 from trainlab.observing.program.meters.meter import Meter
 from trainlab.observing.program.objects import subject_around
@@ -65,12 +66,14 @@ class ProgramWatcher(Follower):
         self._is_step_followed = False
         self._model: Callable[[], nn.Module | None] = lambda: None  # the latest to be called
         self._models: weakref.WeakSet[Module] = weakref.WeakSet()
-        self._verdict_due, self._has_traced_nan = _FIRST_VERDICT, False
+        self._nan = FirstNan(self.monitor.history)
+        self._verdict_due = _FIRST_VERDICT
         self._verdict_limit = RateLimit(_SECONDS_BETWEEN_VERDICTS)
         counter = StepCounter(None, self.monitor, joins_step=recorder.name_if_it_joins)
         error: BaseException | None = None
         try:
             with (
+                self._guard.explaining(lambda: self._model()),
                 counter.counted(),
                 applied(self._guard.patches()),
                 recording(recorder, self._attempt),
@@ -97,9 +100,6 @@ class ProgramWatcher(Follower):
             self.monitor.revise("the crash", (), facts=diagnosis.facts)
 
     # What the recorder tells of.
-
-    def is_routine(self) -> bool:
-        return self._has_traced_nan or self.monitor.history.latest_loss_is_finite
 
     def before_batch(self) -> None:
         self._traced.finish()
@@ -139,6 +139,7 @@ class ProgramWatcher(Follower):
     def before_backward(self, loss: object) -> None:
         self._tell_meters(lambda meter: meter.before_backward(loss))
         self._traced.before_backward(loss)
+        self._nan.before_backward(loss)
 
     def after_backward(self) -> None:
         self._traced.after_backward()
@@ -146,14 +147,17 @@ class ProgramWatcher(Follower):
         if passes == 1:
             self.monitor.catching_errors("the rows of the data", self._scan)()
         self._tell_meters(lambda meter: meter.after_backward())
-        self.monitor.history.read(wait=False)
-        if self.monitor.history.non_finite and not self._has_traced_nan:
-            self._has_traced_nan = True
-            self.monitor.catching_errors("where the NaN began", self._trace_nan)()
+        self._look_for_nan()
         if not self._traced.is_tracing or passes > 4 * _FIRST_VERDICT:
             self._judge_if_due(passes)
         if not self._loop.optimizers.all:
             self._stop_if_over(passes)
+
+    def before_counted_backward(self, loss: object) -> None:
+        self._nan.before_backward(loss)
+
+    def after_counted_backward(self) -> None:
+        self._look_for_nan()
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._is_step_followed = True
@@ -201,24 +205,18 @@ class ProgramWatcher(Follower):
         for skipped in report.skipped:
             self.monitor.skip(*skipped)
 
+    def _look_for_nan(self) -> None:
+        if self._nan.is_news():
+            self._loop.follow_again()
+            self.monitor.catching_errors("where the NaN began", self._trace_nan)()
+
     def _trace_nan(self) -> None:
-        """On a GPU the loss is read some steps later, when the weights are lost already."""
         if self._traced.has_bad_gradient:  # which is the cause, and has spoilt the weights
             self._judge()
-            return
-        history = self.monitor.history
-        is_this_step = history.non_finite and history.non_finite.step > history.step
-        if not is_this_step or (facts := replay.trace_this_batch()) is None:
-            return
-        runs = tuple(
-            replay.on_rows(run, self._guard.rows, history.step + 1) for run in facts.dry_runs
-        )
-        # With nothing known of its columns, the rule names the operation and the row.
-        data = tuple(dataclasses.replace(each, columns={}) for each in facts.data)
-        verdict = self._verdict(dataclasses.replace(facts, dry_runs=runs, data=data))
-        for found in verdict.findings:
-            if found.code == NON_FINITE_LOSS.name:
-                self.monitor.add(found)
+        elif facts := self._nan.traced(self._guard.rows):
+            for found in self._verdict(facts).findings:
+                if found.code == NON_FINITE_LOSS.name:
+                    self.monitor.add(found)
 
     def _judge_if_due(self, passes: int) -> None:
         """Often at first, since that is when a bad run is best stopped."""

@@ -11,10 +11,6 @@ from trainlab.tracing.torch_call import Args, Kwargs
 class Follower:
     """Is told of the moments at which a watch has work of its own. The clock stands meanwhile."""
 
-    def is_routine(self) -> bool:
-        """False if the backward pass that is beginning has to be followed."""
-        return True
-
     def before_batch(self) -> None: ...
 
     def on_batch(self, batch: object) -> None: ...
@@ -32,6 +28,11 @@ class Follower:
     def before_backward(self, loss: object) -> None: ...
 
     def after_backward(self) -> None: ...
+
+    def before_counted_backward(self, loss: object) -> None:
+        """In a step that is only counted, in place of `before_backward`."""
+
+    def after_counted_backward(self) -> None: ...
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Unless the step is only counted."""

@@ -74,8 +74,8 @@ class _Hooks:
         for owner, names in LOSSES.items():
             for name in names:
                 yield wrap(owner, name, functools.partial(recorder.loss, name), "loss")
-        yield wrap(torch.Tensor, "backward", recorder.backward, "backward")
-        yield wrap(torch.autograd, "backward", recorder.backward, "backward", routine=self._count)
+        for caller in (torch.Tensor, torch.autograd):
+            yield wrap(caller, "backward", recorder.backward, "backward", routine=None)
         yield wrap(scaler, "scale", scaling.scale)
         yield wrap(scaler, "unscale_", scaling.unscale, "unscale")
         yield wrap(scaler, "step", scaling.scaled_step)
@@ -112,22 +112,22 @@ class _Hooks:
     def _goes_on(self, iterator: LoaderIterator) -> bool:
         return id(iterator) == self._recorder.trained_iterator and bool(iterator._num_yielded)
 
-    def _count(self, _: object) -> bool:
-        return self._listens() and self._recorder.count_backward()
-
     def _wrap(
         self,
         owner: object,
         name: str,
         begin: Begin,
         *unless_within: CallKind,
-        routine: Callable[[Any], bool] = lambda _: True,
+        routine: Callable[[Any], bool] | None = lambda _: True,
     ) -> Patch:
-        """A step that is only counted leaves a call alone if its first argument is `routine`."""
+        """A step that is only counted leaves a call alone if its first argument is `routine`.
+
+        With None for that, `begin` hears of those calls too.
+        """
         recorder, within, sampler = self._recorder, self._recorder.within, self._recorder.sampler
 
         def listens(args: tuple[object, ...]) -> bool:
-            if sampler.only_counts:
+            if routine is not None and sampler.only_counts:
                 if routine(args[0] if args else None) or not self._listens():
                     return False
                 recorder.follow_again()

@@ -108,12 +108,6 @@ class LoopRecorder:
             self.timer.turn_to("other")
         self.sampler.follow()
 
-    def count_backward(self) -> bool:
-        """In a step that is only counted. False if this pass has to be followed after all."""
-        is_routine = self._follower.is_routine()
-        self.backward_passes += is_routine
-        return is_routine
-
     def batch(self, iterator: LoaderIterator) -> End:
         self._follower.before_batch()
         loader = self.loaders.of(iterator)
@@ -189,6 +183,10 @@ class LoopRecorder:
             self._passes.note_comparison()
 
     def backward(self, loss: object = None, *_: object, **__: object) -> End | None:
+        if self.sampler.only_counts:
+            self.within.add("backward")
+            self._follower.before_counted_backward(loss)
+            return self._count_routine_backward
         if self._closure_has_run:
             end_quietly = self._log.enter("backward", None)
             return lambda _: end_quietly()
@@ -321,6 +319,12 @@ class LoopRecorder:
         if self.backward_passes - self._stretch_began >= _MOST_BACKWARD_PASSES:
             self._log.close()
         self._follower.after_backward()
+
+    def _count_routine_backward(self, outcome: object) -> None:
+        self.within.discard("backward")
+        if not isinstance(outcome, BaseException):
+            self.backward_passes += 1
+            self._follower.after_counted_backward()
 
     def _count_routine_step(self, steps: Steps, optimizer: Optimizer, _: object) -> None:
         self.within.discard("step")
