@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from trainlab.facts.checkpoints import Best, Curve
-from trainlab.facts.metric_names import greater_is_better, is_held_out
+from trainlab.facts.metric_names import is_held_out
+from trainlab.observing.series import Series
 
 _STEPS_LATE = 16  # numbers on a GPU are read together, once in so many steps
 _MOST_UNREAD = 512
@@ -27,18 +28,6 @@ class NonFinite(NamedTuple):
     value: float
 
 
-class _Series:
-    def __init__(self) -> None:
-        self.steps, self.values = array("q"), array("d")
-
-    def append(self, step: int, value: float) -> None:
-        self.steps.append(step)
-        self.values.append(value)
-
-    def curve(self, name: str) -> Curve:
-        return Curve(name, np.array(self.steps), np.array(self.values), greater_is_better(name))
-
-
 class History:
     """`step` counts the optimizer steps that are complete."""
 
@@ -46,8 +35,8 @@ class History:
         self.step = step
         self.non_finite: NonFinite | None = None  # the first such loss
         self.other_losses: set[str] = set()  # the names of those curves among the metrics
-        self._loss = _Series()
-        self._logged: collections.defaultdict[str, _Series] = collections.defaultdict(_Series)
+        self._loss = Series()
+        self._logged: collections.defaultdict[str, Series] = collections.defaultdict(Series)
         self._unread: list[_Unread] = []
 
     def add_loss(self, loss: torch.Tensor) -> None:
@@ -86,12 +75,12 @@ class History:
         """Merge the steps so far into one, since they turned out to be gradient accumulation."""
         self.read(wait=True)
         total = sum(self._loss.values)
-        self._loss, self.step = _Series(), 0
+        self._loss, self.step = Series(), 0
         self._loss.append(1, total)
         if self.non_finite is not None:
             self.non_finite = self.non_finite._replace(step=1)
         for series in self._logged.values():
-            series.steps = array("q", [0] * len(series.steps))
+            series.steps = array(series.steps.typecode, [0] * len(series.steps))
 
     def loss(self) -> Curve | None:
         """Without a last step whose gradients are still being accumulated."""

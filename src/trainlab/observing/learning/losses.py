@@ -6,6 +6,7 @@ import numpy as np
 
 from trainlab.facts.checkpoints import Curve
 from trainlab.facts.learning import Predictions
+from trainlab.observing.series import Series
 from trainlab.tracing.learning.predictions import Rows, joined, predictions_in
 
 _MOST_UNREAD = 512  # batches
@@ -23,7 +24,7 @@ class LossLog:
         self.kind: tuple[str, int] | None = None
         self.first: Predictions | None = None
         self._unread: dict[tuple[int, bool], list[Rows]] = {}  # by step, and whether it trains
-        self._means: dict[int, float] = {}
+        self._means = Series()
         self._latest: collections.deque[tuple[int, Rows]] = collections.deque(maxlen=_LATEST_STEPS)
         self._evaluations: list[Predictions] = []
 
@@ -47,14 +48,15 @@ class LossLog:
             rows = joined(batches if trains else _once(batches))
             if trains and len(rows.targets):
                 self.first = self.first or predictions_in(rows, step)
-                self._means[step] = rows.mean_loss()
+                self._means.forget_after(step - 1)
+                self._means.append(step, rows.mean_loss())
                 self._latest.append((step, rows))
             elif len(rows.targets) >= _LEAST_EVALUATED:
                 self._add_evaluation(predictions_in(rows, step))
 
     def forget_after(self, step: int) -> None:
         self.read(finished=True)
-        self._means = {each: mean for each, mean in self._means.items() if each <= step}
+        self._means.forget_after(step)
         while self._latest and self._latest[-1][0] > step:
             self._latest.pop()
 
@@ -70,8 +72,7 @@ class LossLog:
         return predictions_in(joined([x for step, x in self._latest if step >= since]), last)
 
     def curve(self) -> Curve:
-        steps = sorted(self._means)
-        return Curve("loss", np.array(steps), np.array([self._means[step] for step in steps]))
+        return self._means.curve("loss")
 
     def factor_in(self, total: Curve) -> float | None:
         """What this loss is multiplied by to give the one that `backward` gets, if it is that."""
