@@ -22,7 +22,7 @@ from torch.utils._device import DeviceContext
 from trainlab.adapters.subject import Subject
 from trainlab.facts.trace import Trace
 from trainlab.inspection import model_parts
-from trainlab.patching import Patch, applied
+from trainlab.patching import applied
 from trainlab.simulated_gpu.mode import DeviceMode, mode_stack
 from trainlab.source import module_of, outward
 from trainlab.tracing import indices, losses
@@ -31,6 +31,7 @@ from trainlab.tracing.loop.timing import Timer
 from trainlab.tracing.provenance import running_module
 from trainlab.tracing.torch_call import Args, Function, Kwargs
 from trainlab.tracing.tracer import OwnFault, Tracer
+from trainlab.tracing.wrapping import before_compiled_code
 
 _MOST_OPERATIONS = 200_000
 _COMPARISONS = ("eq", "__eq__", "ne", "__ne__")
@@ -70,7 +71,7 @@ class RealStepTracer(Tracer):
         if _within_compiled_code():
             self.blind_because = "it is compiled"
         else:
-            self._open.enter_context(applied([self._before_compiled_code()]))
+            self._open.enter_context(applied([before_compiled_code(self._on_compiled_code)]))
             self._open.enter_context(self._attached())
 
     def stop(self) -> None:
@@ -157,16 +158,9 @@ class RealStepTracer(Tracer):
     def _differentiate(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
 
-    def _before_compiled_code(self) -> Patch:
-        set_eval_frame = eval_frame._maybe_set_eval_frame
-
-        def switch(callback: Any) -> Any:
-            if callback is not None and not self.is_paused:
-                self.go_blind("it is compiled")
-            return set_eval_frame(callback)
-
-        eval_frame.skip_code(switch.__code__)
-        return Patch(eval_frame, "_maybe_set_eval_frame", switch)
+    def _on_compiled_code(self) -> None:
+        if not self.is_paused:
+            self.go_blind("it is compiled")
 
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:

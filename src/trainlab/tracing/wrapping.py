@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.jit._builtins import _get_builtin_table
 
@@ -95,6 +96,19 @@ def around(
         return result
 
     return Patch(owner, name, _in_place_of(original, wrapper))
+
+
+def before_compiled_code(listen: Callable[[], None]) -> Patch:
+    """Call `listen` when a function or a module that `torch.compile` made is about to run."""
+    set_eval_frame = eval_frame._maybe_set_eval_frame
+
+    def switch(callback: Any) -> Any:
+        if callback is not None:
+            listen()
+        return set_eval_frame(callback)
+
+    skip_code(switch.__code__)
+    return Patch(eval_frame, "_maybe_set_eval_frame", switch)
 
 
 def _in_place_of(original: Callable[..., object], wrapper: Callable[..., object]) -> object:
