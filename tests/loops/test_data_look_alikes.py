@@ -45,5 +45,5 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_the_data_is_not_accused(program, tmp_path):
     report = watched(ROWS + program, tmp_path)
-    assert [finding.code for finding in report.findings if finding.view == "Data"] == []
+    assert [finding.code for finding in report.findings if finding._view == "Data"] == []
     assert not any(skipped.traceback for skipped in report.skipped)

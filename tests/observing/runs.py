@@ -46,9 +46,9 @@ def tokenizer():
     return made
 
 
-def rows(count=32, classes=None):
+def rows(count=32, classes=None, seed=0):
     """A language model's rows or, with `classes`, a classifier's."""
-    ids = torch.randint(4, WORDS, (count, LENGTH), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(4, WORDS, (count, LENGTH), generator=torch.Generator().manual_seed(seed))
     return [
         {"input_ids": row, "labels": list(row) if classes is None else number % classes}
         for number, row in enumerate(ids.tolist())
@@ -144,5 +144,6 @@ def same_weights(one, other):
     return all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
 
 
-def is_quiet(watch):
-    return (watch.report.findings, watch.report.skipped) == ([], [])
+def is_quiet(watch, compiled=False):
+    skipped = [each.check for each in watch.report.skipped]
+    return (watch.report.findings, skipped) == ([], ["what the data says"] * compiled)

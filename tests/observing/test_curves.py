@@ -105,7 +105,7 @@ SAVING = {
 
 def test_a_trainers_curves_checkpoints_and_best(tmp_path, caplog):
     options = SAVING | {"save_total_limit": 2, "gradient_accumulation_steps": 2}
-    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(64), runs.rows(8), **options)
+    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(64), runs.rows(8, seed=1), **options)
     with trainlab.watch(trainer) as watch:
         trainer.train()
     run, log = run_of(watch), trainer.state.log_history
@@ -119,8 +119,8 @@ def test_a_trainers_curves_checkpoints_and_best(tmp_path, caplog):
 
 
 def test_a_resumed_run_carries_on_its_curve(tmp_path):
-    runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8), **SAVING).train()
-    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8), **SAVING)
+    runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8, seed=1), **SAVING).train()
+    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8, seed=1), **SAVING)
     with trainlab.watch(trainer) as watch:
         trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert run_of(watch).train_loss.steps.tolist() == list(range(1, 9))
@@ -129,7 +129,7 @@ def test_a_resumed_run_carries_on_its_curve(tmp_path):
 
 def test_a_finding_about_checkpoints_comes_before_the_first_step(tmp_path, caplog):
     options = SAVING | {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 2}
-    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8), **options)
+    trainer = runs.trainer(tmp_path, runs.model(), runs.rows(), runs.rows(8, seed=1), **options)
     with trainlab.watch(trainer) as watch:
         trainer.train()
     assert "best-metric-wrong-direction" in [x.code for x in watch.report.findings]

@@ -29,7 +29,8 @@ def assert_undisturbed(set_up):
 
 def by_trainer(folder, make_model, data, **changes):
     def set_up():
-        trainer = runs.trainer(folder, make_model(), data, data[:8], **changes)
+        held_out = [row | {"input_ids": row["input_ids"][::-1]} for row in data[:8]]
+        trainer = runs.trainer(folder, make_model(), data, held_out, **changes)
         return trainer, trainer.model, trainer.train
 
     return set_up

@@ -166,7 +166,7 @@ def test_compiling_makes_no_more_graphs_before_during_or_after(how):
         train()
     assert watched.graphs == unwatched.graphs > 0
     assert runs.same_weights(model, plain)
-    assert runs.is_quiet(first)
+    assert runs.is_quiet(first, compiled=True)
     assert first.report._facts.run.step == second.report._facts.run.step == 8
 
 
@@ -193,7 +193,7 @@ def test_a_trainers_compiled_model_is_guarded_with_no_more_graphs(tmp_path):
     trainer = compiled(watched := Counting(), data)
     with trainlab.watch(trainer) as watch:
         trainer.train()
-    assert runs.is_quiet(watch)
+    assert runs.is_quiet(watch, compiled=True)
     assert runs.same_weights(trainer.model, plain.model)
 
     data[25]["input_ids"][3] = WORDS

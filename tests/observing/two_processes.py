@@ -35,7 +35,7 @@ def outcome(report):
 def new_trainer(data, model=None, **changes):
     transformers.set_seed(0)
     model = runs.model() if model is None else model
-    return runs.trainer(FOLDER / "run", model, data, runs.rows(8), **ON_GLOO | changes)
+    return runs.trainer(FOLDER / "run", model, data, runs.rows(8, seed=1), **ON_GLOO | changes)
 
 
 def healthy_trainer():

@@ -139,6 +139,15 @@ class Monitor:
             alarms = (each for each in alarms if each.code != METRIC_NOT_FINITE.name)
         self.revise("the checkpoints", alarms)
 
+    def judge_contents(self, subject: str, facts: Facts) -> None:
+        """Report what the rows add to the verdict on these facts of a step."""
+        whole = judge(facts, self._ignore, self.attempt)
+        rest = judge(dataclasses.replace(facts, contents=None), self._ignore, self.attempt)
+        codes = {found.code for found in rest.findings}
+        findings = [found for found in whole.findings if found.code not in codes]
+        checks = [check for check in whole.checks if check not in rest.checks]
+        self.revise(subject, findings, checks, Facts(contents=facts.contents))
+
     def skip(self, check: str, reason: str, details: str = "") -> None:
         if (check, reason) not in self._skipped:
             self._skipped[check, reason] = skipped = Skipped(check, reason, details)

@@ -16,6 +16,7 @@ from trainlab.adapters.watcher import Inputs
 from trainlab.facts.checkpoints import Run
 from trainlab.inspection import model_parts, processes
 from trainlab.inspection.fields import is_readable
+from trainlab.observing.data_watch import DataWatch
 from trainlab.observing.guard import Guard
 from trainlab.observing.learning.watch import LearningWatch
 from trainlab.observing.loop import watching_loop
@@ -41,6 +42,7 @@ class RunWatcher:
         self._is_guarding = False
         self._ignore = ignore
         self._learning: LearningWatch | None = None
+        self._data: DataWatch | None = None
 
     def watching(self) -> contextlib.AbstractContextManager[object]:
         return self._objects.subject().watched(self)
@@ -48,18 +50,25 @@ class RunWatcher:
     @contextlib.contextmanager
     def following_torch(self) -> Iterator[None]:
         subject = self._objects.subject()
+        self._data = DataWatch(subject, self.monitor)
         with (
             watching_loop(subject, self.monitor),
             LearningWatch(subject, self.monitor, self._ignore).following_torch(),
+            self._data.following(),
         ):
             yield
 
     def begin(self, step: int, max_steps: int | None) -> None:
         self.monitor.begin(step, max_steps)
         self._guard = None  # the library may have made a new model for this run
-        self._learning = LearningWatch(self._objects.subject(), self.monitor, self._ignore)
+        subject = self._objects.subject()
+        self._learning = LearningWatch(subject, self.monitor, self._ignore)
+        self._data = DataWatch(subject, self.monitor)
 
     def end(self, error: BaseException | None) -> None:
+        data, self._data = self._data, None
+        if data is not None and error is None:
+            data.judge()
         self.monitor.end(error)
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -115,6 +124,7 @@ class RunWatcher:
             with (
                 applied(self._guard[1]),
                 applied(self._learning.patches if self._learning else []),
+                self._data.following() if self._data else contextlib.nullcontext(),
             ):
                 yield
         except BaseException as error:

@@ -7,8 +7,9 @@ mode, with other fields, or as the first after an evaluation.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ from trainlab.observing.monitor import Monitor
 from trainlab.observing.program import replay
 from trainlab.observing.program.objects import subject_around
 from trainlab.probes import setup
+from trainlab.probes.contents.rescaling import rescaling_between
 from trainlab.probes.optimizers import describe_optimizers
 from trainlab.tracing.loop import places
 from trainlab.tracing.loop.models import Module
@@ -32,6 +34,8 @@ from trainlab.tracing.loop.places import Place
 from trainlab.tracing.loop.recorder import LoopRecorder
 from trainlab.tracing.real_step import RealStepTracer
 from trainlab.tracing.torch_call import Args, Kwargs
+
+T = TypeVar("T")
 
 _MOST_STEPS = 8
 _CHECK = "the traced steps"
@@ -59,6 +63,7 @@ class TracedSteps:
         self._step: _Step | None = None
         self._backward = contextlib.ExitStack()
         self._batches: list[object] = []  # the latest two, since Accelerate reads one ahead
+        self._unused: list[object] = []  # the first since a pass: a Trainer fetches several
         self._rows: int | None = None
         self._begun = 0
         self._has_evaluated = False
@@ -77,13 +82,23 @@ class TracedSteps:
             run = dataclasses.replace(run, trace=trace)
             yield dataclasses.replace(facts, dry_runs=(run,))
 
-    def set_paused(self, paused: bool) -> None:
-        if self._step is not None:
-            self._step.tracer.is_paused = paused
+    def as_traced(self) -> list[Facts]:
+        """The facts of each step, with no regard to the rest of the run."""
+        return [facts for facts, _ in self._facts]
+
+    def unseen(self, work: Callable[[], T]) -> T:
+        """Do trainlab's own work, which is no part of the step."""
+        __tracebackhide__ = True
+        self._set_paused(True)
+        try:
+            return work()
+        finally:
+            self._set_paused(False)
 
     def note_batch(self, batch: object, rows: int | None) -> None:
         self._rows = rows
         self._batches = [*self._batches[-1:], batch] if self._begun < _MOST_STEPS else []
+        self._unused = self._unused or self._batches[-1:]
 
     def before_forward(
         self, module: Module, called: nn.Module, place: Place, args: Args, kwargs: Kwargs
@@ -101,6 +116,7 @@ class TracedSteps:
             self._seen.add((look, self._has_evaluated and has_graph))
             if is_new and self._step is None:
                 self._begin(module, place, args, kwargs)
+        self._unused = []
         if step := self._step:
             step.has_graph |= has_graph
             if torch_hooks.is_compiled(called):
@@ -138,6 +154,10 @@ class TracedSteps:
         if keep and (step.has_backward or not reason):
             self._facts.append((_facts_of(step, self._recorder), _resting(step, self._recorder)))
 
+    def _set_paused(self, paused: bool) -> None:
+        if self._step is not None:
+            self._step.tracer.is_paused = paused
+
     def _begin(self, module: Module, place: Place, args: Args, kwargs: Kwargs) -> None:
         self._begun += 1
         if torch._C._is_tracing() or any(map(torch_hooks.is_capturing, _tensors(args).values())):
@@ -148,7 +168,7 @@ class TracedSteps:
         tracer = RealStepTracer(subject, recorder.timer, on_fault, recorder.note_comparison)
         tracer.is_paused = True
         inputs = {f"[{index}]": each for index, each in enumerate(args)} | kwargs
-        fields = _as_the_loop_has_it(self._batches, _tensors(inputs))
+        fields = _as_the_loop_has_it([*self._unused, *self._batches], _tensors(inputs))
         tracer.feed(fields)
         number, has_graph = self._monitor.history.step + 1, torch.is_grad_enabled()
         batch = describe_fields(fields)
@@ -165,15 +185,19 @@ def _tensors(batch: object) -> dict[str, torch.Tensor]:
 def _as_the_loop_has_it(
     batches: list[object], inputs: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """The loader's batch that the model is given, with each field as it is after being moved."""
+    """The loader's batch that the model is given, each field as the loop moved or scaled it."""
     for fields in map(_tensors, reversed(batches)):
-        moved = {name: _among(tensor, inputs) for name, tensor in fields.items()}
+        moved = {name: _among(name, tensor, inputs) for name, tensor in fields.items()}
+        for name, loaded in fields.items():
+            if moved[name] is None:
+                free = (x for x in inputs.values() if all(x is not y for y in moved.values()))
+                moved[name] = next((x for x in free if rescaling_between(loaded, x)), None)
         if any(
             x is not None and x.numel() > 1 and x.ne(x.flatten()[0]).any() for x in moved.values()
         ):
             variables = dict(_users_tensors())
             return {
-                name: next(x for x in (moved[name], _among(x, variables), x) if x is not None)
+                name: next(x for x in (moved[name], _among(name, x, variables), x) if x is not None)
                 for name, x in fields.items()
             }
     return {name: tensor for name, tensor in inputs.items() if tensor.grad_fn is None}
@@ -184,11 +208,15 @@ def _users_tensors() -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, x) for name, x in named if type(x) is torch.Tensor and x.grad_fn is None)
 
 
-def _among(tensor: torch.Tensor, others: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+def _among(
+    name: str, tensor: torch.Tensor, others: Mapping[str, torch.Tensor]
+) -> torch.Tensor | None:
     """The tensor itself, or else its copy on another device."""
     if any(other is tensor for other in others.values()):
         return tensor
-    alike = (x for x in others.values() if (x.shape, x.dtype) == (tensor.shape, tensor.dtype))
+    # A language model's ids and labels are equal, and only their names tell them apart.
+    ordered = (others[each] for each in sorted(others, key=name.__ne__))
+    alike = (x for x in ordered if (x.shape, x.dtype) == (tensor.shape, tensor.dtype))
     readable = (x for x in alike if is_readable(x) and is_readable(tensor))
     return next((x for x in readable if x.equal(tensor.to(x.device))), None)
 

@@ -181,11 +181,7 @@ class ProgramWatcher(Follower):
 
     def _attempt(self, work: Callable[[], Any]) -> Any:
         __tracebackhide__ = True
-        self._traced.set_paused(True)
-        try:
-            return self.monitor.attempt("the loop's order", work)
-        finally:
-            self._traced.set_paused(False)
+        return self.monitor.attempt("the loop's order", self._traced.unseen, work)
 
     def _tell_meters(self, tell: Callable[[Meter], None]) -> None:
         """A meter with a fault is heard of under `skipped`, and spares the others."""

@@ -21,7 +21,7 @@ from trainlab.inspection.fields import fields_of, numbers_in
 from trainlab.inspection.rows import Table
 from trainlab.probes.columns import column_behind
 from trainlab.probes.contents.digests import combined, digests_of
-from trainlab.probes.contents.roles import Roles
+from trainlab.probes.contents.roles import Roles, list_holding
 from trainlab.skipping import CannotCheck
 
 _SAMPLED_ROWS, _SAMPLED_VALUES = 256, 8_000_000
@@ -31,6 +31,7 @@ _VALUES_A_SECOND = 200e6  # that are hashed in place, for each second that is al
 _MOST_ROWS = 200_000  # that are read one by one
 
 Row = Mapping[str, np.ndarray]  # by field
+_Column = np.ndarray | list[np.ndarray]  # an entry for each row of a batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,23 +144,26 @@ class _RowReader:
                 self._sample[number] = {name: part.copy() for name, part in row.items()}
                 self._sampled_values += sum(part.size for part in row.values())
 
-    def _collated(self, rows: list[object]) -> dict[str, np.ndarray]:
+    def _collated(self, rows: list[object]) -> dict[str, _Column]:
         """The fields that have an entry for each row."""
         batch = _unless_it_fails(lambda: [self._split.collate(rows)])
         arrays = {name: numbers_in(x) for each in batch for name, x in fields_of(each).items()}
-        return {
-            name: array
-            for name, array in arrays.items()
-            if array is not None and array.shape[:1] == (len(rows),)
-        }
+        lists: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+        columns: dict[str, _Column] = {}
+        for name, array in arrays.items():
+            if array is not None and array.ndim:
+                columns[name] = array
+                if holder := list_holding(name):
+                    lists[holder].append(array)
+        return {name: x for name, x in {**columns, **lists}.items() if len(x) == len(rows)}
 
-    def _own_part(self, fields: Mapping[str, np.ndarray], name: str, place: int) -> np.ndarray:
+    def _own_part(self, fields: Mapping[str, _Column], name: str, place: int) -> np.ndarray:
         """One row of a field, and of a text without its padding."""
         part = np.asarray(fields[name][place])
         if name not in self._roles.texts:
             return part
         mask = fields.get(self._roles.texts[name] or "")
-        if mask is not None and mask.shape == fields[name].shape:
+        if mask is not None and mask[place].shape == part.shape:
             return part[mask[place] != 0]
         return part if self._pad is None else part[part != self._pad]
 

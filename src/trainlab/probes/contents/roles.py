@@ -12,6 +12,7 @@ from trainlab.facts.trace import Array, DryRun, LossCall
 
 Task: TypeAlias = Literal["classes", "regression"]
 
+_SHORTEST_SIDE = 5  # of a picture
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
 _USUAL_TARGETS = ("labels", "label", "target", "targets", "y")
 _DESCRIBE_IDS = ("attention_mask", "token_type_ids", "position_ids", "special_tokens_mask")
@@ -30,6 +31,8 @@ class Roles:
 def roles_in(run: DryRun, model: Model | None) -> Roles:
     trace = run.trace
     fields = {name: array for name, array in run.batch.items() if array.is_numeric}
+    if lists := _picture_lists(fields):
+        return Roles(lists, {})
     looked_up = {x.field for x in trace.lookups if x.kind != "label" and x.field}
     fed = looked_up | {layer.field for layer in trace.first_layers}
     calls = [x for x in trace.losses if x.target_field in fields and x.target_field not in fed]
@@ -38,7 +41,7 @@ def roles_in(run: DryRun, model: Model | None) -> Roles:
     targets = {target, *(each.target_field for each in calls)}
     used = (trace.read | fed) & fields.keys() if trace.sound else None
     inputs = [x for x in fields if x in (used or fields) and x not in targets]
-    inputs = [x for x in inputs if not x.endswith(_DESCRIBE_IDS)]
+    inputs = [x for x in inputs if fields[x].shape and not x.endswith(_DESCRIBE_IDS)]
     tokens = run.token_tables.keys() - {x.field for x in trace.lookups if x.part is not None}
     texts = {
         name: _mask_of(name, fields)
@@ -56,6 +59,21 @@ def roles_in(run: DryRun, model: Model | None) -> Roles:
         task, choices = _likeliest_task(fields[target]) if is_scored else None, None
     ignored = IGNORED if call is None or call.ignored is None else call.ignored
     return Roles(tuple(inputs), texts, target, task, choices, ignored)
+
+
+def is_picture(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _SHORTEST_SIDE
+
+
+def list_holding(field: str) -> str | None:
+    """`images` for `images[2]`, and `[0]` for `[0][2]`."""
+    return field.rpartition("[")[0] or None if field.endswith("]") else None
+
+
+def _picture_lists(fields: Mapping[str, Array]) -> tuple[str, ...]:
+    """A detector is given a list with a picture for each row, since their sizes differ."""
+    lists = (list_holding(name) for name, array in fields.items() if is_picture(array.shape))
+    return tuple(dict.fromkeys(filter(None, lists)))
 
 
 def _likeliest_target(fields: Mapping[str, Array], fed: set[str]) -> str | None:

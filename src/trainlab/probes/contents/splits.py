@@ -1,7 +1,6 @@
 """Read each split once, and gather what all of them say."""
 
 import functools
-from collections.abc import Container
 from dataclasses import replace
 
 import datasets
@@ -16,6 +15,7 @@ from trainlab.facts.setup import Model, Tokenizer
 from trainlab.facts.trace import DryRun, FirstLayer
 from trainlab.probes.contents import reading
 from trainlab.probes.contents.comparison import compare
+from trainlab.probes.contents.rescaling import Alterations
 from trainlab.probes.contents.roles import Roles, roles_in
 from trainlab.probes.contents.summary import summarise
 from trainlab.probes.probe import Context, probe
@@ -48,23 +48,21 @@ class ContentsReader:
         seconds: float | None,
         is_held_out: bool = True,
         *,
-        altered: Container[str] = (),
+        altered: Alterations | None = None,
         is_all: bool = True,
     ) -> SplitContents:
         """`run` is a batch of this split.
 
-        The values of `altered` fields are not what the model gets. Without `is_all`, the split
-        holds only the first of the rows.
+        Without `is_all`, the split holds only the first of the rows.
         """
         roles = self._roles
         if not roles.inputs:
             raise CannotCheck("no field of its batches is known to reach the model")
         with rehearsal(subject, training=split.training):
             found = reading.read(split, run, roles, self._pad, seconds)
-        summary = summarise(split, found, roles, self._tokenizer)
-        values = tuple(each for each in summary.values if each.field not in altered)
+        summary = summarise(split, found, roles, self._tokenizer, altered or {})
         total = summary.total if is_all else None
-        self._splits.append(replace(summary, values=values, total=total, is_held_out=is_held_out))
+        self._splits.append(replace(summary, total=total, is_held_out=is_held_out))
         if split.training:
             self._train = self._train or (split, found)
         elif self._train:
@@ -123,11 +121,11 @@ def read_contents(
     return reader.contents()
 
 
-def _altered_in_one(run: DryRun, other: DryRun) -> set[str]:
+def _altered_in_one(run: DryRun, other: DryRun) -> Alterations:
     """The fields that the step changes for one of two splits only, so that they do not compare."""
     unchanged = {layer.field: layer.is_unchanged for layer in other.trace.first_layers}
     layers = (layer for layer in run.trace.first_layers if layer.field in unchanged)
-    return {layer.field for layer in layers if layer.is_unchanged != unchanged[layer.field]}
+    return {layer.field: None for layer in layers if layer.is_unchanged != unchanged[layer.field]}
 
 
 def _as_items(split: Split, found: reading.Reading) -> tuple[object, reading.Reading]:

@@ -10,23 +10,28 @@ from trainlab.facts.contents import Classes, Repeats, SplitContents, Text, Value
 from trainlab.facts.setup import Tokenizer
 from trainlab.probes.contents.leaks import leak_in, tables_beside_target
 from trainlab.probes.contents.reading import Reading
-from trainlab.probes.contents.roles import Roles
+from trainlab.probes.contents.rescaling import Alterations
+from trainlab.probes.contents.roles import Roles, is_picture, list_holding
 
 MOST_LISTED = 1000  # rows
 
 _WIDEST_TABLE = 512
-_SHORTEST_SIDE = 5  # of a picture
 _PLACES_FOR_BITS = 64
 _LINES_FOR_QUARTILES = 4096
 
 
 def summarise(
-    split: Split, reading: Reading, roles: Roles, tokenizer: Tokenizer | None
+    split: Split, reading: Reading, roles: Roles, tokenizer: Tokenizer | None, altered: Alterations
 ) -> SplitContents:
     def column(name: str | None) -> list[np.ndarray]:
         return [row[name] for row in reading.sample if name and name in row]
 
-    measured = (_values(x, column(x)) for x in roles.inputs if x not in roles.texts)
+    def as_given(name: str) -> list[np.ndarray]:
+        if rescale := altered.get(name):
+            return [rescale(row) for row in column(name)]
+        return [] if name in (*altered, *map(list_holding, altered)) else column(name)
+
+    measured = (_values(x, as_given(x)) for x in roles.inputs if x not in roles.texts)
     target = column(roles.target)
     tables = tables_beside_target(reading.sample, roles)
     is_in_order = split.size_known and not (split.shuffled or split.sampled)
@@ -54,8 +59,7 @@ def _values(name: str, rows: Sequence[np.ndarray]) -> Values | None:
     if not rows or not all(row.size and np.isfinite(row).all() for row in rows):
         return None
     shape = rows[0].shape
-    is_picture = len(shape) == 3 and shape[0] in (1, 3) and min(shape[1:]) >= _SHORTEST_SIDE
-    if is_picture and all(row.ndim == 3 and len(row) == shape[0] for row in rows):
+    if is_picture(shape) and all(row.ndim == 3 and len(row) == shape[0] for row in rows):
         tables = [row.reshape(shape[0], -1).T for row in rows]
     elif 0 < len(shape) <= 2 and all(row.shape[-1:] == shape[-1:] for row in rows):
         tables = [row.reshape(-1, shape[-1] if shape[-1] <= _WIDEST_TABLE else 1) for row in rows]
@@ -71,7 +75,9 @@ def _values(name: str, rows: Sequence[np.ndarray]) -> Values | None:
     )
     quartiles = np.quantile(table[lines].astype(float), (0.25, 0.5, 0.75), axis=0)
     widths = highs - lows
-    return Values(name, shape, low, high, means, spreads, widths, quartiles, is_picture, drifts)
+    return Values(
+        name, shape, low, high, means, spreads, widths, quartiles, is_picture(shape), drifts
+    )
 
 
 def _drifts(means: np.ndarray) -> bool:

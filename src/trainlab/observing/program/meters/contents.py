@@ -2,50 +2,48 @@
 
 import dataclasses
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter as LoaderIterator
 
 from trainlab.adapters import splits
 from trainlab.adapters.rehearsal import rehearsal, sharing_a_sandbox
 from trainlab.adapters.torch_loop import TorchLoop
 from trainlab.facts import Facts
-from trainlab.inspection.fields import fields_of, is_readable
-from trainlab.inspection.rows import Workers
+from trainlab.facts.contents import Contents
 from trainlab.observing.monitor import Monitor
+from trainlab.observing.program.meters import sources
 from trainlab.observing.program.meters.loaderless import PassedRows
 from trainlab.observing.program.meters.meter import Meter
+from trainlab.observing.program.meters.sources import Source
 from trainlab.probes.contents.roles import roles_in
 from trainlab.probes.contents.splits import ContentsReader
 from trainlab.probes.dry_run import dry_run
-from trainlab.source import is_users
-from trainlab.tracing.loop import places
 from trainlab.tracing.loop.models import Module
 from trainlab.tracing.loop.places import Place
 from trainlab.tracing.loop.recorder import LoopRecorder
 from trainlab.tracing.torch_call import Args, Kwargs
 
-_MOST_SPLITS = 4
+MOST_LOADERS = 16  # that are told apart
+
+_MOST_TRAINED, _MOST_EVALUATED = 3, 3  # loaders that are read, the latter for each of the former
 _SECONDS = 0.5  # for each split that is not Arrow data or tensors
 _HELD_OUT = re.compile(  # but not `train_eval_loader`, `value_loader` or `device_loader`
     r"^(?!.*train).*(?<![a-z])(val(?!ue)|eval|test|dev(?!ice)|held|holdout)", re.IGNORECASE
 )
 
 
-@dataclass
-class _Source:
-    """A loader that the loop has begun, which may be a library's own."""
+@dataclass(eq=False)
+class _Training:
+    """A loader that is trained on, and those that score what was learnt from it."""
 
-    variable: str | None
-    loader: DataLoader[Any] | None  # a copy that has no workers; None once it has been read
-    workers: Workers | None = None
-    training: bool | None = None  # None until a model has had its batch
-    model: object = None  # a weak reference to that model
-    altered: set[str] = field(default_factory=set)  # the fields that the loop alters itself
+    name: str = "train"
+    source: Source | None = None
+    evaluated: dict[Hashable, Source] = field(default_factory=dict)  # by their purpose
+    read: set[Source] = field(default_factory=set)
+    reader: ContentsReader | None = None
 
 
 class ContentsMeter(Meter):
@@ -53,13 +51,21 @@ class ContentsMeter(Meter):
 
     def __init__(self, recorder: LoopRecorder, monitor: Monitor) -> None:
         super().__init__(recorder, monitor)
-        self._sources: dict[object, _Source] = {}
-        self._latest: _Source | None = None  # that has begun since the last backward pass
-        self._batch: object = None  # its first, if its use is not known, until a model is called
-        self._iterator = self._dataset = 0  # the ids of the latest's
-        self._trained_datasets: set[tuple[int, int]] = set()  # the ids of a source and its dataset
+        self._sources: dict[Hashable, Source] = {}
+        self._latest: Source | None = None  # that has begun since the last backward pass
+        self._batch: object = None  # its first, until a model is called
+        self._iterator = 0  # the id of the latest's
+        self._is_new = False  # it has begun, and no model has been called since
+        self._trainings = [_Training()]
+        self._unscored: dict[Source, object] = {}  # trained on since an evaluation, by this model
+        self._caller: object = None  # a weak reference to the model that had the latest's batch
+        self._has_scored = self._has_other_training = False
         self._passed = PassedRows(_HELD_OUT)
-        self._reader: ContentsReader | None = None
+
+    @property
+    def later_trainings(self) -> int:
+        """The training loaders that are read besides the first."""
+        return len(self._trainings) - 1
 
     def on_batch(self, batch: object) -> None:
         iterator = self.recorder.loaders.latest()
@@ -67,23 +73,26 @@ class ContentsMeter(Meter):
             if id(iterator) != self._iterator:  # training goes on after an evaluation
                 self._latest = None
             return
-        variable, dataset = _variable_of(iterator), iterator._dataset
-        key = (variable, type(dataset), iterator._index_sampler.__class__, _length_of(iterator))
-        if key not in self._sources and len(self._sources) < 4 * _MOST_SPLITS:
-            workers = Workers(iterator._worker_init_fn) if iterator._num_workers else None  # type: ignore[attr-defined]
-            self._sources[key] = _Source(variable, _copy_of(iterator), workers)
-        self._latest = self._sources.get(key)
-        self._batch = batch if self._latest and self._latest.training is None else None
-        self._iterator, self._dataset = id(iterator), id(dataset)
+        begun = sources.source_of(iterator, batch)
+        key = begun.variable, begun.rows
+        if len(self._sources) < MOST_LOADERS:
+            self._sources.setdefault(key, begun)
+        self._latest, self._iterator, self._is_new = self._sources.get(key), id(iterator), True
+        self._batch = batch if self._latest and self._latest.model is None else None
+        if self._latest:
+            self._latest.loader = self._latest.loader or sources.copy_of(iterator)
 
     def on_forward(
         self, module: Module, called: nn.Module, place: Place, args: Args, kwargs: Kwargs
     ) -> None:
-        if self._latest and self._batch is not None:
-            self._latest.altered, self._batch = _altered(self._batch, (args, kwargs)), None
-            self._latest.model = module.root
-            if not (torch.is_grad_enabled() and called.training) and self._is_first_run(module):
-                self._latest.training = False  # unless a backward pass follows
+        source = self._latest
+        if source and self._is_new:
+            if self._batch is not None:
+                source.altered = sources.alterations(self._batch, (args, kwargs))
+                source.model = module.root
+            self._batch, self._is_new, self._caller = None, False, module.root
+            if not (source.is_trained or (torch.is_grad_enabled() and called.training)):
+                self._note_evaluation(source)  # unless a backward pass follows
         elif not self._sources:
             self._passed.on_forward(module, args, kwargs)
 
@@ -92,101 +101,93 @@ class ContentsMeter(Meter):
             self._passed.on_loss(target)
 
     def after_backward(self) -> None:
+        if self._has_scored:
+            self._unscored, self._has_scored = {}, False
         if self._latest and not _HELD_OUT.search(self._latest.variable or ""):
-            if not self._latest.training:
-                self._latest.training = None if self._trained() else True
-            self._trained_datasets.add((id(self._latest), self._dataset))
+            self._note_training(self._latest)
         self._latest, self._batch = None, None
         self._passed.after_backward()
 
     def add_to(self, facts: Facts) -> Facts:
+        """Add what the first training loader says. Each later one has a verdict of its own."""
         traced = next((run for run in facts.training_runs if not run.trace.blind), None)
         if traced is None:
             return facts
         pad = facts.model.pad_id if facts.model else None
         if not self._sources:
             return dataclasses.replace(facts, contents=self._passed.contents(traced, facts, pad))
-        if not (trained := self._trained()):
+        first, *later = self._trainings
+        if first.source is None:
             return facts
-        if self._reader is None:
-            layers = traced.trace.first_layers
-            self._reader = ContentsReader(
-                roles_in(traced, facts.model), layers, facts.tokenizer, pad
-            )
-        for source in [*trained, *self._evaluated()][:_MOST_SPLITS]:
-            self.monitor.attempt(self.check, self._read, self._reader, source)
-        contents = self._reader.contents()
-        if contents and len(self._trained_datasets) > 1:
-            contents = dataclasses.replace(contents, has_other_training=True)
-        return dataclasses.replace(facts, contents=contents)
+        roles, layers = roles_in(traced, facts.model), traced.trace.first_layers
+        for training in self._trainings:
+            training.reader = training.reader or ContentsReader(roles, layers, facts.tokenizer, pad)
+            if self._read_all(training, training.reader) and training in later:
+                contents = self._contents(training)
+                self.monitor.judge_contents(
+                    f"what {training.name} says", dataclasses.replace(facts, contents=contents)
+                )
+        for source in self._sources.values():
+            source.loader = source.loader if source is self._latest else None
+        return dataclasses.replace(facts, contents=self._contents(first))
 
-    def _trained(self) -> list[_Source]:
-        return [source for source in self._sources.values() if source.training]
+    def _note_evaluation(self, source: Source) -> None:
+        """A fold rightly holds out the rows that an earlier fold was trained on."""
+        first, self._has_scored = self._trainings[0], True
+        is_first_run = not self._has_other_training and all(
+            each.model is self._caller for each in first.evaluated.values()
+        )
+        for training in self._trainings:
+            has_taught = training.source and self._unscored.get(training.source) is self._caller
+            is_scored = has_taught or (training is first and is_first_run)
+            if is_scored and len(training.evaluated) < _MOST_EVALUATED:
+                training.evaluated.setdefault(source.purpose, source)
 
-    def _evaluated(self) -> list[_Source]:
-        return [source for source in self._sources.values() if source.training is False]
-
-    def _is_first_run(self, module: Module) -> bool:
-        """Only the first training rows are read, and a later fold rightly holds those out."""
-        is_same_model = all(source.model is module.root for source in self._evaluated())
-        return is_same_model and len(self._trained_datasets) <= 1
-
-    def _read(self, reader: ContentsReader, source: _Source) -> None:
-        loader, source.loader = source.loader, None
-        if loader is None:
+    def _note_training(self, source: Source) -> None:
+        self._unscored[source] = self._caller
+        if source.is_trained:
             return
-        training, variable = bool(source.training), source.variable
-        name = "train" if training else reader.free_name("eval")
-        expression = f"{variable}.dataset" if variable else f"the {name} data"
-        subject = TorchLoop(data=loader, asked=False)
-        with sharing_a_sandbox(subject):
-            with rehearsal(subject):
-                given = splits.Source(name, training, expression, loader.dataset)
-                split = splits.batched_by(loader, given, source.workers)
-            run = dry_run(subject, split, split.batch(0), model=False)
-            # A loader of the user's own may well be for scoring some of the training rows.
-            is_held_out = variable is None or bool(_HELD_OUT.search(variable))
-            reader.add(subject, split, run, _SECONDS, is_held_out, altered=source.altered)
+        source.is_trained, first = True, self._trainings[0]
+        for training in self._trainings:
+            if source not in training.read and training.evaluated.get(source.purpose) is source:
+                del training.evaluated[source.purpose]
+        if first.source is None:
+            first.source = source
+            return
+        self._has_other_training = True
+        # Only the first has a traced step, which tells its inputs from its target.
+        is_alike = source.layout == first.source.layout and source.model is first.source.model
+        if is_alike and len(self._trainings) < _MOST_TRAINED:
+            self._trainings.append(_Training(f"train {len(self._trainings) + 1}", source))
+
+    def _contents(self, training: _Training) -> Contents | None:
+        contents = training.reader.contents() if training.reader else None
+        has_other = self._has_other_training
+        return contents and dataclasses.replace(contents, has_other_training=has_other)
+
+    def _read_all(self, training: _Training, reader: ContentsReader) -> bool:
+        """False if there was nothing new to read."""
+        known = (training.source, *training.evaluated.values())
+        unread = [source for source in known if source and source not in training.read]
+        for source in unread:
+            training.read.add(source)
+            is_training = source is training.source
+            name = training.name if is_training else reader.free_name("eval")
+            self.monitor.attempt(self.check, _read, reader, source, name, is_training)
+        return bool(unread)
 
 
-def _variable_of(iterator: LoaderIterator) -> str | None:
-    for name, thing in places.named_objects():
-        if issubclass(type(thing), DataLoader):
-            inner = vars(thing).get("base_dataloader", thing)  # within Accelerate's
-            if (
-                inner.dataset is iterator._dataset
-                and inner._index_sampler is iterator._index_sampler
-            ):
-                return name
-    return None
-
-
-def _length_of(iterator: LoaderIterator) -> int | None:
-    """Tells a library's loaders apart, which it makes anew for each evaluation."""
-    sampler = getattr(iterator._index_sampler, "sampler", None)
-    source = getattr(sampler, "indices", None), getattr(sampler, "data_source", None)
-    # A `__len__` of the user's may run only in the sandbox.
-    return next((len(x) for x in source if x is not None and not is_users(type(x))), None)
-
-
-def _copy_of(iterator: LoaderIterator) -> DataLoader[Any]:
-    dataset, collate, order = iterator._dataset, iterator._collate_fn, iterator._index_sampler
-    if not iterator._auto_collation:
-        return DataLoader(dataset, batch_size=None, collate_fn=collate)
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        return DataLoader(dataset, batch_size=order.batch_size, collate_fn=collate)
-    return DataLoader(dataset, batch_sampler=order, collate_fn=collate)
-
-
-def _altered(batch: object, passed: object) -> set[str]:
-    """The fields whose range is that of no tensor which the model is given."""
-
-    def ranges(thing: object) -> dict[str, tuple[float, ...]]:
-        return {
-            name: tuple(round(float(end), 3) for end in part.detach().float().aminmax())
-            for name, part in fields_of(thing).items()
-            if isinstance(part, torch.Tensor) and is_readable(part) and part.numel()
-        }
-
-    given = set(ranges(passed).values())
-    return {name for name, ends in ranges(batch).items() if ends not in given}
+def _read(reader: ContentsReader, source: Source, name: str, training: bool) -> None:
+    loader, variable = source.loader, source.variable
+    if loader is None:
+        return
+    expression = f"{variable}.dataset" if variable else f"the {name} data"
+    subject = TorchLoop(data=loader, asked=False)
+    with sharing_a_sandbox(subject):
+        with rehearsal(subject):
+            given = splits.Source(name, training, expression, loader.dataset)
+            split = splits.batched_by(loader, given, source.workers)
+        run = dry_run(subject, split, split.batch(0), model=False)
+        # A loader of the user's own may well be for scoring some of the training rows.
+        is_held_out = variable is None or bool(_HELD_OUT.search(variable))
+        reader.add(subject, split, run, _SECONDS, is_held_out, altered=source.altered)
