@@ -1,6 +1,7 @@
 """Judge the data of a run whose watch was given its objects, with the meter of `watch()`.
 
-The loop's calls are followed only for a few steps: at the start, and when a new loader begins.
+The loop's calls are followed only in short stretches: at the start, and from each new loader's
+beginning until the next backward pass.
 """
 
 import contextlib
@@ -45,6 +46,7 @@ class DataWatch(Follower):
         self._thread = threading.get_ident()
         self._hooks: contextlib.ExitStack | None = None
         self._is_compiled = False
+        self._last_pass = STEPS_FOLLOWED  # the stretch ends after this many backward passes
         self._begin_stretch()
         self.judge = monitor.catching_errors(_CHECK, self._judge)
 
@@ -55,6 +57,9 @@ class DataWatch(Follower):
             try:
                 self._attach()
                 yield
+                if self._hooks is not None:
+                    self._attempt(self._traced.finish)
+                    self._attempt(self._end_stretch_if_over)
             finally:
                 self._detach()
 
@@ -71,7 +76,8 @@ class DataWatch(Follower):
         self, module: Module, called: nn.Module, place: Place, args: Args, kwargs: Kwargs
     ) -> None:
         self._meter.on_forward(module, called, place, args, kwargs)
-        if self._facts is not None or not (torch.is_grad_enabled() or self._traced.is_tracing):
+        wants_a_step = self._facts is None and torch.is_grad_enabled()
+        if not (wants_a_step or self._traced.is_tracing):
             return
         if torch_hooks.is_compiled(called):
             self._give_up()
@@ -88,16 +94,15 @@ class DataWatch(Follower):
         self._traced.before_backward(loss)
 
     def after_backward(self) -> None:
-        self._traced.finish()
-        self._facts = self._facts or self._first_step()
-        known = self._meter.later_trainings
+        self._traced.after_backward()
+        known = self._meter.training_loaders
         self._meter.after_backward()
-        if self._meter.later_trainings > known:  # which each evaluation has yet to be held against
+        if self._meter.training_loaders > known:  # each evaluation has yet to be held against it
             self._loaders.clear()
-        if self._recorder.backward_passes >= self._last_pass:
-            self._is_due = False
-            self._detach()
-            self._judge()
+        self._end_stretch_if_over()
+
+    def after_step(self) -> None:
+        self._traced.after_step()
 
     # Its own work.
 
@@ -113,7 +118,7 @@ class DataWatch(Follower):
         self._loaders.add(key)
         if not self._is_due:
             self._begin_stretch()
-        self._last_pass = self._recorder.backward_passes + STEPS_FOLLOWED
+        self._last_pass = self._recorder.backward_passes + 1
         self._attach()
 
     def _is_own_call(self) -> bool:
@@ -125,7 +130,14 @@ class DataWatch(Follower):
         models = None if model is None else {self._subject.names.model: model}
         self._recorder = self._meter.recorder = LoopRecorder(self, models)
         self._traced = TracedSteps(self._recorder, self._monitor)
-        self._is_due, self._last_pass = True, STEPS_FOLLOWED
+        self._is_due = True
+
+    def _end_stretch_if_over(self) -> None:
+        self._facts = self._facts or self._first_step()
+        if self._recorder.backward_passes >= self._last_pass and not self._traced.is_tracing:
+            self._is_due = False
+            self._detach()
+            self._judge()
 
     def _attach(self) -> None:
         if self._is_due and self._hooks is None and self._is_own_call() and not self._is_compiled:

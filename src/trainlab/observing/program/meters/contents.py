@@ -63,9 +63,9 @@ class ContentsMeter(Meter):
         self._passed = PassedRows(_HELD_OUT)
 
     @property
-    def later_trainings(self) -> int:
-        """The training loaders that are read besides the first."""
-        return len(self._trainings) - 1
+    def training_loaders(self) -> int:
+        """How many are known, of those that are read."""
+        return sum(each.source is not None for each in self._trainings)
 
     def on_batch(self, batch: object) -> None:
         iterator = self.recorder.loaders.latest()

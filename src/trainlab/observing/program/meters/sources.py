@@ -48,7 +48,7 @@ def _rows_key(iterator: LoaderIterator) -> Hashable:
     sampler = getattr(order, "sampler", order)
     picker = sampler if is_users(type(sampler)) else getattr(sampler, "indices", None)
     rows = dataset._fingerprint if type(dataset) is datasets.Dataset else id(dataset)
-    return rows, type(sampler), id(picker)
+    return rows, id(type(sampler)), id(picker)
 
 
 def copy_of(iterator: LoaderIterator) -> DataLoader[Any]:
