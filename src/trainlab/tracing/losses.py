@@ -104,7 +104,9 @@ def _loss_call(name: str, args: Args, kwargs: Kwargs, provenance: Provenance) ->
         line=site.line if site else None,
         target_range=_range(target) if name.startswith("binary_cross_entropy") else None,
         swapped=bool(came.carries) and not came.learned and wanted.learned,
-        over_batch=came.operation.endswith("softmax") and _sums_over_batch(scores),
+        over_batch=came.operation.endswith("softmax")
+        and _sums_over_batch(scores)
+        and not _sums_over_batch(target),  # as in a listwise loss
         scores_line=came.operation_at.line if came.operation_at else None,
         direct=is_called_directly(_PASS_ARGUMENTS_ON),
         predictions=predictions_of(name, scores, target),
