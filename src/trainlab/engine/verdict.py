@@ -59,7 +59,7 @@ def judge(
 
     ranked = [(rank(result, x), x) for result in results for x in result.findings]
     findings = [x for _, x in sorted(ranked, key=lambda pair: pair[0]) if x.code not in ignore]
-    findings = without_consequences(findings)
+    findings = without_consequences(findings, findings)
     skipped = list(_by_reason(results))
     if crash:  # another fault must not pass for the cause
         unrelated = [

@@ -19,7 +19,7 @@ from trainlab.observing.rate_limit import RateLimit
 from trainlab.report import Report
 from trainlab.rules.checkpoints.history import METRIC_NOT_FINITE
 from trainlab.rules.gradients.finite import NON_FINITE_DATA, NON_FINITE_LOSS
-from trainlab.rules.learning.symptoms import without_explained
+from trainlab.rules.learning.consequences import without_consequences
 from trainlab.rules.rule import finding
 from trainlab.simulated_gpu import is_simulating
 from trainlab.skipping import CannotCheck, Check, Skipped
@@ -129,7 +129,7 @@ class Monitor:
         """Replace what was said about this subject, since more of the run is known now."""
         ranked = list(map(processes.with_rank, findings))
         self._verdicts[subject] = _Verdict(ranked, tuple(checks), facts)
-        self._announce(without_explained(ranked, self._all_findings()))
+        self._announce(without_consequences(ranked, self._all_findings()))
 
     def judge_run(self, run: Run) -> None:
         self._run = run
@@ -212,7 +212,7 @@ class Monitor:
         findings = _one_of_each_code([*self._causes, *self._findings, *revised])
         if any(each.code == NON_FINITE_DATA.name for each in findings):  # which is its cause
             findings = [each for each in findings if each.code != NON_FINITE_LOSS.name]
-        findings = without_explained(findings, findings)
+        findings = without_consequences(findings, findings)
         return sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
 
     def _checks(self) -> list[Check]:

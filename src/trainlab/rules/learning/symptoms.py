@@ -1,9 +1,7 @@
 """The findings that name no measured cause, and what to try for each."""
 
-from collections.abc import Sequence
-
 from trainlab.edits.edit import Edit
-from trainlab.finding import Finding, Severity
+from trainlab.finding import Severity
 from trainlab.rules.rule import Code
 
 LOSS_AT_CHANCE = Code("loss-at-chance", view="Learning")
@@ -28,25 +26,7 @@ WHEN_ONE_CLASS = Edit(
     "by F1 or by AUC."
 )
 
-_SYMPTOMS = {
-    code.name
-    for code in (
-        LOSS_AT_CHANCE,
-        LOSS_DIVERGES,
-        ONE_CLASS_PREDICTED,
-        LABELS_UNRELATED,
-        SCORE_TOO_GOOD,
-    )
-}
-
 
 def severity_of_climb(start: float, end: float) -> Severity:
     """Whatever the cause, a run does not come back from a hundred times its first loss."""
     return "warning" if end > EXPLOSION * start else "note"
-
-
-def without_explained(findings: Sequence[Finding], known: Sequence[Finding]) -> list[Finding]:
-    """Leave out the guesses at a cause, if an error or a warning among `known` names a fault."""
-    if any(each.severity != "note" and each.code not in _SYMPTOMS for each in known):
-        return [each for each in findings if each.code not in _SYMPTOMS]
-    return list(findings)
