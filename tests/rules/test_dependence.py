@@ -160,6 +160,23 @@ def test_attention_pooling_over_the_batch(faulty):
     return classifier(Net(compute, score=nn.Linear(WIDTH, 1), head=nn.Linear(8, 3)), sequences())
 
 
+@twins("examples-mixed", "mean in Net", "dim=")
+def test_a_layer_norm_that_is_centred_over_the_batch(faulty):
+    def compute(net, x):
+        x = x - x.mean(0 if faulty else 1, keepdim=True)
+        return net.head((x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True))
+
+    return classifier(Net(compute, head=nn.Linear(5, 3)), torch.randn(12, 5))
+
+
+def test_a_softmax_over_the_batch_before_a_loss_for_each_row():
+    objects = ranker(
+        lambda net, x: net.score(x)[:, 0].softmax(0),
+        lambda scores, grades: F.binary_cross_entropy(scores, (grades > 0).float()),
+    )
+    assert kit.codes(trainlab.check(**objects)) == ["examples-mixed"]
+
+
 @twins("examples-mixed", "lstm in rnn", "one sequence")
 def test_a_batch_read_as_one_sequence(faulty):
     def compute(net, x):
@@ -182,6 +199,13 @@ def test_a_layer_norm_over_one_value(faulty):
     width = 1 if faulty else 4
     model = nn.Sequential(nn.Linear(5, width), nn.LayerNorm(width), nn.Linear(width, 3))
     return classifier(model, torch.randn(12, 5))
+
+
+def test_an_input_that_is_lost_explains_its_zero_gradient():
+    model = Net(lambda net, x: net.head(x).softmax(1)[:, 0], head=nn.Linear(5, 1))
+    data = TensorDataset(torch.randn(12, 5), torch.rand(12))
+    objects = kit.loop(model, data, lambda batch: F.mse_loss(model(batch[0]), batch[1]))
+    assert kit.codes(trainlab.check(**objects)) == ["input-ignored"]
 
 
 @twins("padding-changes-output", "mean in Pair", "It is given right")
@@ -247,6 +271,46 @@ def batch_norm():
     return classifier(model.append(nn.Linear(8, 3)), torch.randn(12, 5))
 
 
+def batch_norm_by_hand():
+    def compute(net, x):
+        x = net.body(x).relu()
+        return net.head((x - x.mean(0)) / (x.var(0) + 1e-5).sqrt())
+
+    layers = {"body": nn.Linear(5, 8), "head": nn.Linear(8, 3)}
+    return classifier(Net(compute, **layers), torch.randn(12, 5))
+
+
+def batch_norm_of_channels_by_hand():
+    def compute(net, x):
+        x = net.conv(x.mT)
+        centred = x - x.mean((0, 2), keepdim=True)
+        scale = (centred.square().mean((0, 2), keepdim=True) + 1e-5).rsqrt()
+        return net.head((2 * centred * scale + 1).amax(2))
+
+    layers = {"conv": nn.Conv1d(WIDTH, 3, 3), "head": nn.Linear(3, 3)}
+    return classifier(Net(compute, **layers), sequences())
+
+
+def ranker(compute, loss):
+    model = Net(compute, score=nn.Linear(5, 1, bias=False))
+    data = TensorDataset(torch.randn(12, 5), torch.arange(12.0) % 3)
+    return kit.loop(model, data, lambda batch: loss(model(batch[0]), batch[1]), batch_size=6)
+
+
+def listwise_by_hand():
+    return ranker(
+        lambda net, x: net.score(x).log_softmax(0)[:, 0],
+        lambda scores, grades: -(scores * grades.softmax(0)).sum(),
+    )
+
+
+def listwise_divergence():
+    return ranker(
+        lambda net, x: net.score(x).log_softmax(0),
+        lambda scores, grades: F.kl_div(scores, grades[:, None].softmax(0), reduction="sum"),
+    )
+
+
 def contrastive():
     model = Pair(lambda net, a, b: net.body(a) @ net.body(b).T, body=nn.Linear(5, 8))
     data = TensorDataset(*torch.randn(2, 12, 5))
@@ -291,6 +355,10 @@ def masked_language_model():
     "build",
     [
         batch_norm,
+        batch_norm_by_hand,
+        batch_norm_of_channels_by_hand,
+        listwise_by_hand,
+        listwise_divergence,
         contrastive,
         gate_that_starts_at_zero,
         experts_with_a_capacity,

@@ -57,13 +57,20 @@ def test_an_initialiser_applied_to_the_whole_model(faulty):
     return kit.trainer(model, kit.labelled())
 
 
-@twins("pretrained-part-random", "2 frozen layers", "strict=True")
+@twins("pretrained-part-random", "5 frozen layers", "strict=True")
 def test_a_frozen_backbone_whose_keys_did_not_match(faulty):
-    backbone = nn.Sequential(nn.Linear(5, 32), nn.ReLU(), nn.Linear(32, 32))
+    backbone = nn.Sequential(nn.Linear(5, 32), nn.ReLU(), *(nn.Linear(32, 32) for _ in range(4)))
     prefix = "module." if faulty else ""
     trained = {prefix + key: torch.randn_like(x) / 4 for key, x in backbone.state_dict().items()}
     backbone.load_state_dict(trained, strict=False)
     return kit.loop(nn.Sequential(backbone.requires_grad_(False), nn.Linear(32, 3)))
+
+
+def test_a_few_frozen_random_layers_are_a_suspicion():
+    features = nn.Sequential(nn.Linear(5, 32), nn.ReLU(), nn.Linear(32, 32)).requires_grad_(False)
+    (found,) = trainlab.check(**kit.loop(nn.Sequential(features, nn.Linear(32, 3)))).findings
+    assert (found.code, found.severity) == ("pretrained-part-random", "note")
+    assert "suspicion" in found.evidence
 
 
 def test_pretraining_from_a_config_is_a_note():

@@ -42,6 +42,8 @@ class Leak:
     size: float
     cause: Operation | None  # None if the change could not be followed, as through a router
     through_summary: bool = False  # on every path it passes a tensor that has no positions
+    standardises: bool = False  # its cause is a step of what BatchNorm computes
+    compares_scores: bool = False  # its cause and the output have one value for each example
     mask_is_inverted: bool = False  # padding is read, and is not once the mask is turned round
 
 

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainlab import wording
 from trainlab.facts.dependence import Operation, OperationKind
 from trainlab.inspection.fields import is_readable
+from trainlab.probes.dependence import purposes
 from trainlab.probes.dependence.calls import Call, Tensors
 from trainlab.probes.dependence.reruns import Rejected, Reruns, distance
 from trainlab.tracing.provenance import running_module, users_site
@@ -41,6 +42,8 @@ _MOST_BYTES = 1e9
 class Path(NamedTuple):
     cause: Operation | None = None
     through_summary: bool = False
+    standardises: bool = False
+    compares_scores: bool = False
 
 
 @dataclass
@@ -149,7 +152,15 @@ def follow(
     if not (leaking := [place for place in first.outputs if place in causes.keys() - routed]):
         return Path()
     cause = first.results[min(causes[place] for place in leaking)]
-    return Path(cause.operation, through_summary=direct.isdisjoint(leaking))
+    results, examples = [result.values for result in first.results], len(protected[0])
+    outputs = [results[place] for place in leaking]
+    return Path(
+        cause.operation,
+        through_summary=direct.isdisjoint(leaking),
+        standardises=cause.operation.kind == "reduction"
+        and purposes.standardises(results[cause.parents[0]], cause.values.numel(), results),
+        compares_scores=purposes.compares_scores(cause.operation, outputs, examples),
+    )
 
 
 def _mixes(result: Result, ours: torch.Tensor, theirs: torch.Tensor, length: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainlab.edits.edit import Edit
 from trainlab.edits.patches import calls, constructors
 from trainlab.facts import Facts
-from trainlab.facts.dependence import Operation, Sight
+from trainlab.facts.dependence import Leak, Operation, Sight
 from trainlab.finding import Finding
 from trainlab.rules.batches.inputs import time_axis
 from trainlab.rules.dependence.phrases import OF_ATTENTION, named, sights, size_of
@@ -15,6 +15,7 @@ SEES_THE_FUTURE = Code("sees-the-future")
 EXAMPLES_MIXED = Code("examples-mixed")
 
 _RECURRENT = ["RNN", "LSTM", "GRU"]
+_OVER_A_LIST = ("kl_div", "cross_entropy", "nll_loss")  # given one score for each example
 _RESHAPING = (
     "view and reshape keep the values in their order and only cut them up anew. Swap axes with "
     "transpose or permute first, and then reshape."
@@ -96,6 +97,16 @@ def _is_one_sequence(cause: Operation) -> bool:
     return len(cause.shape) < 3 or 1 in cause.shape[:2]
 
 
+def _may_be_meant(facts: Facts, leak: Leak) -> str | None:
+    if leak.standardises:
+        return "It standardises each feature over the batch, which is right for a BatchNorm."
+    calls = (call for trace in facts.traces for call in trace.losses)
+    is_listwise = all(x.function in _OVER_A_LIST or x.target_are == "probabilities" for x in calls)
+    if leak.compares_scores and is_listwise:
+        return "It compares one score of each example, which is right if a batch is a list to rank."
+    return None
+
+
 def _is_told_already(facts: Facts) -> bool:
     over_batch = any(call.over_batch for trace in facts.traces for call in trace.losses)
     return over_batch or bool(time_axis.needs(facts) and list(time_axis.find(facts)))
@@ -109,15 +120,17 @@ def _is_told_already(facts: Facts) -> bool:
 def examples(facts: Facts) -> Iterator[Finding]:
     for sight in () if _is_told_already(facts) else sights(facts, "examples"):
         if (leak := sight.examples) and (cause := leak.cause) and _is_a_slip(sight, cause):
+            purpose = _may_be_meant(facts, leak)
             yield finding(
-                "warning",
+                "note" if purpose else "warning",
                 EXAMPLES_MIXED,
                 f"{named(cause)} mixes the examples of a batch",
                 "With only the first example changed, in eval mode, the outputs of the others "
                 f"move by up to {size_of(leak)} of the largest change. So a prediction depends on "
                 "which rows share its batch.",
+                purpose,
                 at=cause.line,
-                fix=_kept_apart(facts, cause),
+                fix=None if purpose else _kept_apart(facts, cause),
             )
             return
 

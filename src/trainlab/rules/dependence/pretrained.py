@@ -13,6 +13,8 @@ AFTER = ("dependence.inputs",)
 
 PRETRAINED_PART_RANDOM = Code("pretrained-part-random")
 
+_MOST_RANDOM_LAYERS = 4  # as features. Each of torch's draws shrinks the signal by half or so
+
 
 @rule(
     "a pretrained model holds its checkpoint's weights",
@@ -65,13 +67,16 @@ def _cause_and_advice(part: RandomPart) -> tuple[str, str]:
 
 
 def _frozen(part: RandomPart) -> Finding:
+    may_be_meant = part.matrices <= _MOST_RANDOM_LAYERS
     return finding(
-        "warning",
+        "note" if may_be_meant else "warning",
         PRETRAINED_PART_RANDOM,
         f"{counted(part.matrices, 'frozen layer')} of {part.name} still have their random initial "
-        "weights, so pretrained ones were probably never loaded",
+        "weights, so pretrained ones may never have been loaded",
         "They are most of the model, and each lies within the very bounds that torch draws from. "
         "load_state_dict with strict=False skips the keys whose names differ, as by a prefix.",
+        "This is a suspicion, since no checkpoint is known.",
+        "A few random layers may be meant, as random features." if may_be_meant else None,
         fix=Edit(
             "Load the checkpoint with strict=True, or look at the missing_keys that "
             "load_state_dict returns. If there is no checkpoint, do not freeze these layers."
