@@ -1,5 +1,8 @@
 """A watched run that does not learn gets one finding, and its healthy twins get none."""
 
+import dataclasses
+
+import kit
 import pytest
 import torch
 from learning.runs import (
@@ -14,10 +17,13 @@ from learning.runs import (
     train,
     unrelated,
 )
+from loops.programs import EPOCHS, alarms, edited, patched, watched
 from torch import nn
 from torch.nn import functional
 
 import trainlab
+from trainlab.engine.verdict import judge
+from trainlab.facts import Facts
 
 
 def negated(scores, labels):
@@ -32,6 +38,11 @@ def numbers(count, noise=0.1):
 def rare(count):
     inputs = torch.randn(count, 8)
     return inputs, (inputs[:, 0] + 2 * torch.randn(count) > 4).long()
+
+
+def parity(count):
+    bits = torch.randint(2, (count, 24))
+    return 2.0 * bits - 1, bits.sum(1) % 2
 
 
 def rewarded(scores, _):
@@ -142,6 +153,40 @@ def test_a_watch_that_is_given_the_objects_names_it_too(name):
 def test_a_run_that_never_beat_chance_has_no_best_weights_to_keep():
     report = train(data=unrelated, rows=64, epochs=100, optimizer=adam(0.02))
     assert codes(report) == ["labels-unrelated"]
+
+
+def test_the_plateau_of_parity_is_a_note():
+    report = train(model=lambda: nn.Sequential(nn.Linear(24, 8), mlp(outputs=2)), data=parity)
+    assert [(x.code, x.severity) for x in on_learning(report)] == [("labels-unrelated", "note")]
+
+
+def test_the_labels_are_not_suspected_while_a_plateau_may_yet_end():
+    facts = train(data=unrelated)._facts
+    learning, loss = facts.learning, facts.learning.loss
+    long = dataclasses.replace(learning, loss=dataclasses.replace(loss, steps=loss.steps * 20))
+    evaluations = tuple(dataclasses.replace(x, step=x.step * 20) for x in learning.evaluations)
+    for finished, code in ((True, "labels-unrelated"), (False, "loss-at-chance")):
+        now = dataclasses.replace(long, evaluations=evaluations, finished=finished)
+        assert [each.code for each in judge(Facts(learning=now)).findings] == [code]
+
+
+def test_the_diff_for_maximize_cures_it(tmp_path):
+    source = edited(EPOCHS, "lr=0.01", "lr=0.05, maximize=True")
+    (found,) = alarms(watched(source, tmp_path))
+    assert found.code == "loss-maximised"
+    mended = patched(tmp_path, found.fix.diff)
+    assert mended == edited(source, "maximize=True", "maximize=False")
+    report = watched(mended, tmp_path, "mended.py")
+    assert alarms(report) == []
+    assert "the training loss is below that of chance" in report.to_dict()["passed"]
+
+
+def test_unscaled_inputs_explain_the_large_updates():
+    def unscaled(count):
+        inputs, labels = points(count)
+        return 1000 * inputs, labels
+
+    assert kit.codes(train(data=unscaled, optimizer=sgd(0.01))) == ["inputs-not-scaled"]
 
 
 def test_one_finding_joins_the_symptom_and_the_cause():

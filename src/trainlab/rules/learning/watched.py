@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.learning import Chance, Predictions
 from trainlab.finding import Finding
+from trainlab.rules.data.phrases import train_of
 from trainlab.rules.learning.causes import cause_in
 from trainlab.rules.learning.course import (
     LEAST_STEPS,
@@ -48,10 +51,10 @@ def _has_left_chance(facts: Facts) -> bool:
 @rule("the training loss is below that of chance", needs=course_of, shown=_has_left_chance)
 def learns(facts: Facts) -> Iterator[Finding]:
     if course := course_of(facts):
-        yield from filter(None, [cause_in(course, facts) or _symptom_in(course)])
+        yield from filter(None, [cause_in(course, facts) or _symptom_in(course, facts)])
 
 
-def _symptom_in(course: Course) -> Finding | None:
+def _symptom_in(course: Course, facts: Facts) -> Finding | None:
     learning = course.learning
     if course.is_warming_up() or learning.chance is None:
         return None
@@ -64,7 +67,8 @@ def _symptom_in(course: Course) -> Finding | None:
     update = course.largest_typical
     if update and update.share * course.length < _FAR_ENOUGH:  # it may be only slow
         return None
-    if found := _unrelated_labels(course):
+    # A run that goes on may yet leave its plateau.
+    if learning.finished and (found := _unrelated_labels(course, facts)):
         return found
     judged = (learning.latest, *learning.evaluations[-1:])
     gives_one_class = all(x and x.only_class is not None for x in judged)
@@ -91,7 +95,7 @@ def _is_lopsided(chance: Chance) -> bool:
     return chance.constant < (chance.uniform or 0) / 2
 
 
-def _unrelated_labels(course: Course) -> Finding | None:
+def _unrelated_labels(course: Course, facts: Facts) -> Finding | None:
     learning, update = course.learning, course.largest_typical
     latest = learning.latest
     held_out = [x for x in learning.evaluations if x.step > course.steps[0] + course.length / 10]
@@ -104,22 +108,34 @@ def _unrelated_labels(course: Course) -> Finding | None:
         return None
     if latest.loss > 0.9 * latest.chance.constant:
         symptom = f"the loss stays near chance, {level_of(latest.chance)}, and so do held-out rows"
-        others = "Inputs that do not tell the targets apart, or a very hard task, look the same."
+        others = "Inputs that say nothing of the targets, or a plateau not yet left, look the same."
     else:
         symptom = f"the loss falls to {latest.loss:.3g}, but held-out rows stay at chance"
         others = "Splits that are scaled or labelled differently look the same."
+    of_bits = _has_bits_for_inputs(facts)
     return finding(
-        "warning",
+        "note" if of_bits else "warning",
         LABELS_UNRELATED,
         f"{symptom}: the labels may be unrelated to the inputs",
         f"The updates are healthy: up to {share_of(update.share)} a step, for {course.length:,} "
         "steps.",
         _strength(last),
         f"This is a suspicion. {others}",
+        "The inputs are bits, where a plateau is usual: parity has a long one."
+        if of_bits
+        else None,
         fix=Edit(
             "Look at a few training rows beside their labels. Inputs and labels must be "
             "shuffled, split and filtered together."
         ),
+    )
+
+
+def _has_bits_for_inputs(facts: Facts) -> bool:
+    """Only a column of two values has the largest variance that its mean and its range allow."""
+    fields = train.values if (train := train_of(facts)) else ()
+    return bool(fields) and all(
+        np.allclose(x.spreads**2, (x.means - x.low) * (x.high - x.means), rtol=0.02) for x in fields
     )
 
 
