@@ -119,6 +119,47 @@ def test_an_optimizer_that_the_step_gives_a_closure():
     assert answer(trial(objects | {"step": step}, 40), "overfit")
 
 
+def by_hand(scores, classes):
+    return -scores.log_softmax(1)[torch.arange(len(classes)), classes].mean()
+
+
+def test_the_labels_of_a_loss_that_is_written_by_hand():
+    assert answer(trial(loop(loss=by_hand), 200), "shuffled").startswith("Yes")
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_labels_under_any_name_are_found_if_only_one_field_can_be_them(weighted):
+    objects = loop()
+    model = objects["model"]
+    data = [{"kind": y, "row": x, "weight": x[4].abs()} for x, y in zip(*rows(), strict=True)]
+
+    def step(batch):
+        loss = by_hand(model(batch["row"]), batch["kind"])
+        return loss * batch["weight"].mean() if weighted else loss
+
+    report = trial(objects | {"data": DataLoader(data, 16, shuffle=True), "step": step}, 200)
+    assert ("shuffled labels" in skipped(report)) == weighted
+
+
+def test_labels_that_serve_only_a_metric_are_not_judged():
+    def reconstruction(batch):
+        output = model(batch[0])
+        (output.argmax(1) == batch[1]).sum()
+        return (output - batch[0][:, :3]).square().mean()
+
+    objects = loop()
+    model = objects["model"]
+    report = trial(objects | {"step": reconstruction}, 200)
+    assert "the same however" in skipped(report)["shuffled labels"]
+
+
+def test_unscaled_inputs_explain_a_rate_that_is_too_high():
+    features, classes = rows()
+    report = trial(loop(0.1, data=(1000 * features, classes), kind=torch.optim.SGD), 300)
+    assert answer(report, "rate").startswith("No")
+    assert kit.codes(report) == ["inputs-not-scaled"]
+
+
 def test_a_symptom_gives_way_to_its_cause():
     features, classes = rows(256)
     renumbered = DataLoader(TensorDataset(features, (classes + 1) % 3), 16)

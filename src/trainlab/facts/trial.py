@@ -14,6 +14,8 @@ CLEAR = 3.0  # standard errors, past which a difference is taken as real
 _LEAST_FALL = 0.1  # of the loss's scale, for a rate to count as having learned
 _WORKING_SHARE = 1 / 3  # of the best rate's fall
 _SLOW_SHARE = 0.1
+_LEAP, _RECOVERED_SHARE = 0.5, 1 / 3  # of the untrained loss
+_FAR_ABOVE = 100  # times the best rate
 _FITTED_SHARE = 0.1  # of the loss that is left when a batch counts as overfitted
 _STUCK_SHARE, _STEPS_TO_BE_STUCK = 0.75, 50
 _LEAST_DRIFT = 1e-3  # of the first loss
@@ -75,14 +77,25 @@ class Sweep:
     @functools.cached_property
     def best(self) -> Descent | None:
         """None if no rate lowered the loss clearly, or if any higher one would lower it more."""
-        best = min(self.runs, key=lambda run: run.end)
-        if self.is_unbounded:
+        sound = (run for run in self.runs if not self._has_blown_up(run))
+        best = min(sound, key=lambda run: run.end, default=None)
+        if best is None or self.is_unbounded:
             return None
         if not self.untrained.end - best.end > _LEAST_FALL * self.scale:
             return None
         falls = [a - b for a, b in zip(self.untrained.tail, best.tail, strict=True)]
         error = statistics.stdev(falls) / math.sqrt(len(falls))
         return best if statistics.fmean(falls) > CLEAR * error else None
+
+    def _has_blown_up(self, run: Descent) -> bool:
+        """The loss leapt, and fell back no further than a wrecked model's may.
+
+        A language model that has lost all it knew still learns which tokens are common.
+        """
+        size = max(self.scale, self.untrained.end)
+        pairs = zip(run.losses, self.untrained.losses, strict=False)
+        has_leapt = any(own - untrained > _LEAP * size for own, untrained in pairs)
+        return has_leapt and run.end > _RECOVERED_SHARE * size
 
     @property
     def beats_chance(self) -> bool:
@@ -92,6 +105,8 @@ class Sweep:
     def progress(self, run: Descent) -> float:
         """Its fall as a share of the best. Falling to chance is none, where a rate got past it."""
         if self.best is None:
+            return 0.0
+        if self._has_blown_up(run) and (run.rate or 0) >= _FAR_ABOVE * (self.best.rate or 0):
             return 0.0
         start, chance = self.untrained.end, self.untrained.chance
         if chance and self.beats_chance:
@@ -105,6 +120,8 @@ class Sweep:
     def _works(self, run: Descent) -> bool:
         """Below the best rate a small fall will do, since more steps would make it a large one."""
         best, start = self.best, self.untrained.end
+        if self._has_blown_up(run):
+            return False
         if best and (run.rate or 0) < (best.rate or 0):
             return start - run.end >= _SLOW_SHARE * (start - best.end)
         return self.progress(run) >= _WORKING_SHARE

@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 
+from trainlab import wording
 from trainlab.facts.data import IGNORED
 from trainlab.facts.trace import DryRun
 from trainlab.facts.trial import CLEAR, Comparison, Descent, LabelTest
 from trainlab.inspection.fields import fields_of, map_tensors
+from trainlab.probes.contents.roles import roles_in
 from trainlab.skipping import CannotCheck
 from trainlab.trials.experiment import Experiment, Setup, experiment
 
@@ -31,12 +33,24 @@ def label_field(run: DryRun) -> str:
     trace = run.trace
     if trace.loss is None and not trace.losses and len(run.batch) == 2:  # the loss was assumed
         return list(run.batch)[1]
-    field = next((call.target_field for call in trace.losses if call.target_field), None)
+    known = (call.target_field for call in trace.losses if call.target_field)
+    field = next(known, None) or _read_by_loss_alone(run)
     if field is None or not trace.read - {field}:
-        raise CannotCheck(
-            "no field of the batch was seen to serve a known loss as its labels alone"
-        )
+        raise CannotCheck("no one field of the batch was seen to serve as the labels alone")
     return field
+
+
+def _read_by_loss_alone(run: DryRun) -> str | None:
+    """For a loss that is written by hand: the one field that the step reads and no layer gets."""
+    trace, roles = run.trace, roles_in(run, None)
+    indices = {x.field for x in trace.lookups if x.field}  # as in `scores[rows, labels]`
+    embedded = {x.field for x in trace.lookups if x.embedding and x.kind != "label"}
+    fed = embedded | {layer.field for layer in trace.first_layers}
+    left = (trace.read | indices) - fed
+    if roles.target in left:
+        return roles.target
+    left &= {*roles.inputs, *indices}  # and so no attention mask
+    return min(left) if len(left) == 1 and fed else None
 
 
 def train_briefly(setup: Setup, rate: float | None) -> Descent:
@@ -113,6 +127,8 @@ def _compare(run: Experiment, batches: Sequence[object], field: str) -> Comparis
         raise CannotCheck(f"the loss is not finite after {len(run.losses):,} steps")
     if run.has_moved_from(weights):
         raise CannotCheck("the step trains even at a rate of zero, so no rows can be kept out")
+    if all(set(others) == {loss} for loss, others in zip(real, shuffled, strict=True)):
+        raise CannotCheck(f"the loss is the same however {wording.field(field)} is shuffled")
     variance = statistics.fmean(map(statistics.variance, shuffled)) * (1 + 1 / times)
     means = statistics.fmean(real), statistics.fmean(map(statistics.fmean, shuffled))
     return Comparison(len(run.losses), len(batches), *means, math.sqrt(variance / len(batches)))
