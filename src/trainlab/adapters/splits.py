@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch.utils import data as torch_data
 
@@ -59,6 +60,7 @@ class Split:
     drop_last: bool = False
     sampled: tuple[Batch, ...] = field(default=(), repr=False)  # by a sampler of the user's own
     sampled_all: bool = True  # that sampler came to its end
+    weights: np.ndarray | None = field(default=None, repr=False)  # by which the rows are drawn
     loader: torch_data.DataLoader[object] | None = None  # the user's own
     kept_columns: list[str] | None = None  # None unless a library drops the others
     cpu_only_for: str | None = None  # a loader's setting that cannot take batches on a GPU
@@ -74,6 +76,15 @@ class Split:
             return len(self.sampled) or None
         full_batches, rest = divmod(self.rows.count, self.batch_size)
         return full_batches + 1 if rest and not self.drop_last else full_batches
+
+    def frequencies(self, rows: np.ndarray) -> np.ndarray | None:
+        """How often each of these rows is drawn, in proportion. None if all are drawn alike."""
+        if self.sampled:
+            drawn, counts = np.unique(np.concatenate(self.sampled), return_counts=True)
+            return counts[np.searchsorted(drawn, rows)]
+        if self.weights is None or len(self.weights) != self.rows.count:
+            return None
+        return self.weights[rows]
 
     def batch(self, index: int) -> Batch:
         if self.sampled:
@@ -174,10 +185,18 @@ def batched_by(loader: Any, source: Source, workers: Workers | None) -> Split:
         if isinstance(rows, Stream) or type(batches.sampler) is torch_data.SequentialSampler:
             return split
         if isinstance(batches.sampler, _SHUFFLING_SAMPLERS):
-            return dataclasses.replace(split, shuffled=True)
+            return dataclasses.replace(split, shuffled=True, weights=_weights_of(batches.sampler))
     sampled, sampled_all = _sample(batches, rows.count)
     size = max(map(len, sampled), default=1)
     return dataclasses.replace(split, sampled=sampled, sampled_all=sampled_all, batch_size=size)
+
+
+def _weights_of(sampler: object) -> np.ndarray | None:
+    """Weights only set the order, if each row is drawn once."""
+    if not isinstance(sampler, torch_data.WeightedRandomSampler):
+        return None
+    draws_each_once = not sampler.replacement and sampler.num_samples == len(sampler.weights)
+    return None if draws_each_once else numbers_in(sampler.weights)
 
 
 def cpu_only_for(settings: LoaderSettings, prefix: str = "") -> str | None:

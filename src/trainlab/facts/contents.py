@@ -52,6 +52,7 @@ class Classes:
     rows: int  # that those rest on
     of_rows: np.ndarray | None  # None if a row has many, as its tokens do
     choices: int | None = None  # the classes that the model tells apart
+    drawn: Mapping[int, float] | None = None  # the shares in the batches, if a sampler sets them
 
     @property
     def total(self) -> int:
@@ -83,7 +84,7 @@ class SplitContents:
     name: str
     training: bool
     variable: str
-    total: int | None  # rows; None for a stream whose end was not seen
+    total: int | None  # rows; None for a stream or a sampler whose end was not seen
     read: np.ndarray  # the numbers of the rows that were read
     sampled: int  # of those, spread evenly, whose values were looked at
     inputs: tuple[str, ...]  # the fields

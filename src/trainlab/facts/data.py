@@ -53,6 +53,7 @@ class Data:
     arrow: bool = False  # a `datasets.Dataset`
     batch_size: int | None = None  # None when batching is unknown
     drop_last: bool = False
+    sampler_weights: int | None = None  # how many a WeightedRandomSampler has
     collator: str | None = None
     loader: str | None = None  # an expression for the user's own DataLoader
     assignable: bool = False  # `variable` can stand before an equals sign

@@ -118,6 +118,7 @@ class Survey:
             arrow=is_plain_arrow(split.original),
             batch_size=split.batch_size if split.size_known else None,
             drop_last=split.drop_last,
+            sampler_weights=None if split.weights is None else len(split.weights),
             collator=split.collator and name_of(split.collator),
             loader=split.variable.removesuffix(".dataset") if loader is not None else None,
             assignable=not made_by_loop,

@@ -117,7 +117,7 @@ def read_contents(
         check, run = f"what {survey.split.name} says", survey.runs[0]
         add = functools.partial(reader.add, altered=_altered_in_one(run, traced))
         found = context.attempt(check, add, context.subject, survey.split, run, seconds)
-        if found and seconds is not None and not found.is_whole:
+        if found and seconds is not None and survey.split.sampled_all and not found.is_whole:
             reason = f"{counted(len(found.read), 'row')} were compared; raise scan_seconds"
             context.skip(f"the rest of {check}", reason)
     return reader.contents()

@@ -34,7 +34,7 @@ def summarise(
         split.name,
         split.training,
         split.variable,
-        reading.total,
+        reading.total if split.sampled_all else None,
         reading.rows,
         len(reading.sample),
         roles.inputs,
@@ -42,7 +42,7 @@ def summarise(
         sum(_bits(column(name)) for name in roles.inputs),
         values=tuple(filter(None, measured)),
         texts=tuple(_text(x, column(x), reading.lengths[x], tokenizer) for x in roles.texts),
-        classes=_classes(reading, target, roles) if roles.task == "classes" and target else None,
+        classes=_classes(split, reading, target, roles) if roles.task == "classes" else None,
         target=_values(str(roles.target), target) if roles.task == "regression" else None,
         leak=leak_in(tables, reading.sample, roles),
         is_searched_for_leak=bool(tables),
@@ -96,18 +96,32 @@ def _text(
     return Text(name, lengths, len(ids), commonest, count, unknown, first)
 
 
-def _classes(reading: Reading, sampled: Sequence[np.ndarray], roles: Roles) -> Classes | None:
+def _classes(
+    split: Split, reading: Reading, sampled: Sequence[np.ndarray], roles: Roles
+) -> Classes | None:
     if reading.labels is not None:
         labels, rows = reading.labels, len(reading.labels)
-    elif sampled[0].dtype.kind in "iu":
+    elif sampled and sampled[0].dtype.kind in "iu":
         labels, rows = np.concatenate([row.ravel() for row in sampled]), len(sampled)
     else:
         return None
     classes, counts = np.unique(labels[labels != roles.ignored], return_counts=True)
     if roles.choices is None and len(classes) > rows / 4:  # rather counts or the rows' own numbers
         return None
+    if roles.choices is None and sampled[0].dtype.kind == "f" and classes.max(initial=0) > 1:
+        return None  # counts, of which the traced batch had only zeros and ones
     by_class = dict(zip(classes.tolist(), counts.tolist(), strict=True))
-    return Classes(str(roles.target), by_class, rows, reading.labels, roles.choices)
+    drawn = _shares_drawn(split, reading, roles)
+    return Classes(str(roles.target), by_class, rows, reading.labels, roles.choices, drawn)
+
+
+def _shares_drawn(split: Split, reading: Reading, roles: Roles) -> dict[int, float] | None:
+    if reading.labels is None or (frequencies := split.frequencies(reading.rows)) is None:
+        return None
+    counted = reading.labels != roles.ignored
+    classes, places = np.unique(reading.labels[counted], return_inverse=True)
+    sums = np.bincount(places, frequencies[counted])
+    return dict(zip(classes.tolist(), (sums / (sums.sum() or 1)).tolist(), strict=True))
 
 
 def _repeats(reading: Reading, roles: Roles) -> Repeats:
