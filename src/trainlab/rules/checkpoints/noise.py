@@ -56,7 +56,7 @@ def evaluation_repeats(facts: Facts) -> Iterator[Finding]:
         fix = Edit(code=steady_evaluation.stop_sampling(facts), safe=True)
     else:
         operation = draw.operation if draw else "a random operation"
-        cause, fix = f"{noise.drawn_by or 'the model'} calls {operation} in eval mode too", None
+        cause, fix = f"{noise.drawn_by or 'the step'} calls {operation} in eval mode too", None
     yield finding(
         _severity(facts, noise),
         _CODE_BY_SOURCE[noise.source],
