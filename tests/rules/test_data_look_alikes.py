@@ -1,9 +1,21 @@
 """Healthy data that resembles a fault, and the faults that lie closest to it."""
 
 import kit
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from rules.test_data import blobs, findings, loop, pictures, regression, small_cnn
+import transformers
+from rules.test_data import (
+    blobs,
+    encoded,
+    findings,
+    loop,
+    pictures,
+    regression,
+    sentences,
+    small_cnn,
+)
 from rules.twins import twins
 from torch import nn
 from torch.nn import functional as F
@@ -90,6 +102,21 @@ def a_last_id_that_no_other_row_has():
     return loop((torch.randperm(400).view(50, 8), blobs(50)[1]), model=model)
 
 
+def the_residual_of_an_equation():
+    def loss(model, x, zeros):
+        return F.mse_loss(model(x) - x[:, :1].sin(), zeros)
+
+    return scored_by(kit.network(1), loss, (blobs(64)[0], torch.zeros(64, 1)))
+
+
+def counts_that_are_mostly_zero():
+    counts = torch.zeros(200, 1)
+    counts[::20], counts[150] = 1, 3
+    return scored_by(
+        kit.network(1), lambda net, x, y: F.poisson_nll_loss(net(x), y), (blobs(200)[0], counts)
+    )
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -103,6 +130,8 @@ def a_last_id_that_no_other_row_has():
         outliers_among_the_held_out,
         a_step_that_scales_one_split,
         a_last_id_that_no_other_row_has,
+        the_residual_of_an_equation,
+        counts_that_are_mostly_zero,
     ],
 )
 def test_it_is_quiet(build):
@@ -151,3 +180,40 @@ def test_raw_columns_of_which_some_moved_and_some_widened(faulty):
     points, classes = blobs(60, 1)
     raw = points * torch.tensor([1, 1, 9, 9, 1]) + torch.tensor([20, 20, -9, -9, 0])
     return loop(blobs(120), (raw if faulty else points, classes))
+
+
+def test_a_position_that_no_training_answer_starts_at_is_no_missing_class():
+    def answers(count, seed, first):
+        rows = encoded(sentences(count, seed), padding="max_length", max_length=16)
+        starts = [first + row % 4 for row in range(count)]
+        rows = rows.remove_columns("labels").add_column("start_positions", starts)
+        return rows.add_column("end_positions", starts)
+
+    model = kit.bert(transformers.BertForQuestionAnswering)
+    trainer = kit.trainer(model, answers(60, 0, 1), eval_dataset=answers(30, 1, 2))
+    assert findings(trainer=trainer) == {}
+
+
+def test_short_rows_that_random_masking_misses_are_healthy():
+    transformers.set_seed(0)
+    model, rows = kit.bert(transformers.BertForMaskedLM), kit.text_data(100, 8, 14)
+    assert findings(trainer=kit.language_trainer(model, rows, mlm=True)) == {}
+
+
+@pytest.mark.parametrize("table", [torch.as_tensor, np.asarray, pd.DataFrame])
+def test_the_lines_that_standardise_the_columns_cure_them(table):
+    def checked(train, held):
+        train, held = (torch.tensor(np.asarray(x).tolist()) for x in (train, held))
+        return findings(**loop((train, classes[:80]), (held, classes[80:])))
+
+    def standardised(x):
+        variables = {"train": train, "x": x}
+        exec(lines, variables)
+        return variables["x"]
+
+    points, classes = blobs(120)
+    raw = points * torch.tensor([1, 5000, 1, 0, 1]) + 0.1  # one column is constant
+    train, held = table(raw[:80].numpy()), table(raw[80:].numpy())
+    advice = checked(train, held)["inputs-not-scaled"].fix.code.splitlines()
+    lines = "\n".join(line.removeprefix("# ") for line in advice[1:])
+    assert checked(standardised(train), standardised(held)) == {}

@@ -103,6 +103,13 @@ def test_an_encoder_called_without_its_mask(faulty):
     return classifying(lambda model, x: model(x["input_ids"], None if faulty else x.attention_mask))
 
 
+@twins("padding-attended", "no attention_mask")
+def test_padded_ids_with_no_mask_and_no_tokenizer(faulty):
+    rows = kit.tokenizer()(kit.texts(), padding="max_length", max_length=16)
+    data = kit.labelled(**rows).remove_columns(["attention_mask"] * faulty)
+    return kit.trainer(kit.bert(), data, processing_class=None)
+
+
 @twins("padding-attended", "is 1 on padding")
 def test_a_mask_of_ones(faulty):
     def collate(rows):

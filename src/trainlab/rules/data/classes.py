@@ -49,7 +49,7 @@ def _labelled_pairs(facts: Facts) -> list[tuple[SplitContents, Classes, SplitCon
 
 
 def _stands_for_all(split: SplitContents) -> bool:
-    """The rows that were read of a stream are only its first."""
+    """The rows that were read of a stream or an endless sampler are only its first."""
     return split.total is not None
 
 
@@ -57,7 +57,13 @@ def _has_target(facts: Facts) -> bool:
     train = train_of(facts)
     if not (train and (train.target or _classes_of(facts))) or _has_other_labels(facts):
         return False
-    return not (train.classes and _ranks_candidates(train, train.classes))
+    return not (_ranks_candidates(train, train.classes) if train.classes else _is_residual(facts))
+
+
+def _is_residual(facts: Facts) -> bool:
+    """The loss is taken on the terms of an equation, whose right side may well be a constant."""
+    calls = (call for run in facts.training_runs[:1] for call in run.trace.losses)
+    return any(call.target_field and call.scores_from in ("add", "sub") for call in calls)
 
 
 def _has_other_labels(facts: Facts) -> bool:
@@ -130,8 +136,19 @@ def _whole_pairs(facts: Facts) -> list[tuple[SplitContents, Classes, SplitConten
         for train, taught, held, tested in _labelled_pairs(facts)
         if _stands_for_all(train) and _stands_for_all(held) and tested.rows >= LEAST_ROWS / 2
         if taught.choices or taught.counts.keys() & tested.counts.keys()
-        if not _has_other_labels(facts)
+        if not (_has_other_labels(facts) or _are_positions(taught, facts))
     ]
+
+
+def _are_positions(classes: Classes, facts: Facts) -> bool:
+    """The labels point into the text, as an answer's start does, and no weight belongs to one."""
+    head = facts.model.last_linear if facts.model else None
+    widths = {
+        run.batch[name].shape[-1:]
+        for run in facts.training_runs
+        for name in run.token_tables.keys() & run.batch.keys()
+    }
+    return (classes.choices,) in widths and head is not None and head.rows != classes.choices
 
 
 def _may_be_placeholders(tested: Classes, facts: Facts) -> bool:
@@ -236,7 +253,11 @@ def conflicts(facts: Facts) -> Iterator[Finding]:
 
 def _is_balanced(facts: Facts) -> bool:
     found = _classes_of(facts)
-    return found is not None and max(found[1].counts.values()) < _DOMINANT * found[1].total
+    if found is None:
+        return False
+    classes = found[1]
+    is_evened_out = classes.drawn is not None and max(classes.drawn.values()) < _DOMINANT
+    return is_evened_out or max(classes.counts.values()) < _DOMINANT * classes.total
 
 
 @rule("no class has nine in ten of the labels", needs=_classes_of, shown=_is_balanced)
@@ -246,7 +267,7 @@ def imbalance(facts: Facts) -> Iterator[Finding]:
     train, classes = found
     label = max(classes.counts, key=classes.counts.__getitem__)
     share = classes.counts[label] / classes.total
-    if _DOMINANT <= share < 1 and classes.of_rows is not None:
+    if share < 1 and not _is_balanced(facts) and classes.of_rows is not None:
         yield finding(
             "note",
             CLASS_IMBALANCE,

@@ -26,7 +26,8 @@ _LARGE = 100
 _LARGE_TARGET = 10_000
 _STANDARDISE = Edit(
     "Standardise each column with the training rows' mean and standard deviation, in every split:"
-    "\nx = (x - train.mean(0)) / train.std(0)"
+    "\nmean, std = train.mean(axis=0), train.std(axis=0)"
+    "\nx = (x - mean) / (std + (std < 1e-6))  # a constant column is only centred"
 )
 
 

@@ -233,10 +233,16 @@ def any_counted(facts: Facts) -> Iterator[Finding]:
             cause,
             fix=fix,
         )
-    elif stored:
+    elif stored and not _are_masked_tokens(batches):
         message = f"every label is -100 in {stored}"
         effect = "Such a row teaches nothing, and a batch of only such rows has no loss."
         yield finding("note", NO_LABELS_COUNTED, message, effect, cause, fix=fix)
+
+
+def _are_masked_tokens(batches: list[Sequences]) -> bool:
+    """Most labels stand on one id, the mask. It is drawn anew, and may miss a short row."""
+    ids = [x for each in batches if each.ids is not None for x in each.ids[each.counted]]
+    return len(ids) > 1 and np.unique(ids, return_counts=True)[1].max() > len(ids) / 2
 
 
 def _rows_with_no_label(facts: Facts, batch: Sequences) -> str | None:

@@ -175,7 +175,16 @@ def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
         return None
     if tokenizer and tokenizer.pad_id not in (None, tokenizer.eos_id):
         return ids == tokenizer.pad_id
-    return mask == 0 if mask is not None and mask.shape == ids.shape else None
+    if mask is not None and mask.shape == ids.shape:
+        return mask == 0
+    return _ends_in(ids, facts.model.pad_id) if facts.model and tokenizer is None else None
+
+
+def _ends_in(ids: np.ndarray, pad: int | None) -> np.ndarray | None:
+    """A config's pad id may be only a default. It is padding if it fills the ends, and no more."""
+    pads = ids == pad
+    trails = np.all(pads[:, 1:] >= pads[:, :-1])
+    return pads if trails and pads.sum(1).max() > 2 and not pads[:, 0].any() else None
 
 
 def _pad_tokens_agree(facts: Facts) -> bool:
