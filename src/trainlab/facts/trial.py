@@ -132,6 +132,7 @@ class Blocker:
     passed: float  # the norm of the gradient that leaves it, over that of the one that arrives
     module: str | None
     line: Line | None
+    is_hidden: bool = False  # weights lie between it and the loss
 
 
 @dataclass(frozen=True)

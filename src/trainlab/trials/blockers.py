@@ -1,6 +1,7 @@
 """Find the operation in a step that lets no gradient through, such as a dead ReLU."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -39,7 +40,12 @@ class BlockedGradients(TorchFunctionMode):
 
     def blocker(self) -> Blocker | None:
         """The one nearest to the loss, of those that the gradient has no way around."""
-        return next((x for node, x in self._blockers if not self._is_bypassed(node)), None)
+        for node, blocker in self._blockers:
+            if not self._is_bypassed(node):
+                after = nodes_from(self._losses, without=node)
+                is_hidden = any(hasattr(each, "variable") for each in after)
+                return dataclasses.replace(blocker, is_hidden=is_hidden)
+        return None
 
     def _is_bypassed(self, blocking: Node) -> bool:
         """As a residual branch is, or a small term of the loss. A weight alone is no way around."""

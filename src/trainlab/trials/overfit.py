@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 
-from trainlab.facts.trial import Cure, Overfit
+from trainlab.facts.trial import Blocker, Cure, Overfit
 from trainlab.skipping import CannotCheck
 from trainlab.tracing.provenance import tracing_starts_here
 from trainlab.trials.batches import in_turn
@@ -31,11 +31,29 @@ def overfit_one_batch(setup: Setup, rates: list[float | None]) -> Overfit:
         if attempts[-1].fitted:
             break
     best = min(attempts, key=lambda attempt: (not math.isfinite(attempt.last), attempt.last))
+    if _is_blocked_by_the_trial(setup, best):
+        best = dataclasses.replace(best, blocker=None)
     if best.descent.chance is None and not best.fitted:
         best = dataclasses.replace(best, untrained=_untrained_loss(setup))
     if not (best.is_stuck and best.moved):
         return best
     return dataclasses.replace(best, cure=_cure(setup, rates[0], best))
+
+
+def _is_blocked_by_the_trial(setup: Setup, attempt: Overfit) -> bool:
+    """A rate above the user's may kill hidden units that were alive at the start."""
+    is_faster = (attempt.descent.rate or 0) > (setup.rate or math.inf)
+    if not (attempt.blocker and attempt.blocker.is_hidden and is_faster):
+        return False
+    with contextlib.suppress(CannotCheck), experiment(setup, None, repeats=True) as run:
+        return _blocker_in_a_step(setup, run) is None
+    return True
+
+
+def _blocker_in_a_step(setup: Setup, run: Experiment) -> Blocker | None:
+    with tracing_starts_here(), BlockedGradients(setup.models) as gradients:
+        run.step(setup.epoch.batches[:1])
+    return gradients.blocker()
 
 
 def _untrained_loss(setup: Setup) -> float:
@@ -49,16 +67,14 @@ def _untrained_loss(setup: Setup) -> float:
 
 def _attempt(setup: Setup, rate: float | None, steps: int) -> Overfit:
     with experiment(setup, rate, repeats=True) as run:
-        batch, models = setup.epoch.batches[0], setup.models
+        batch = setup.epoch.batches[0]
         run.train(in_turn([batch], 1), 1, warm_up=steps // 4)  # after which no layer is lazy
         before = run.sample_weights()
         attempt = _fit(setup, run, steps)
         if attempt.fitted or run.diverged:
             return attempt
         moved = run.has_moved_from(before)
-        with tracing_starts_here(), BlockedGradients(models) as gradients:
-            run.step([batch])
-        return dataclasses.replace(attempt, moved=moved, blocker=gradients.blocker())
+        return dataclasses.replace(attempt, moved=moved, blocker=_blocker_in_a_step(setup, run))
 
 
 def _fit(setup: Setup, run: Experiment, steps: int) -> Overfit:
