@@ -8,8 +8,8 @@ from trainlab.engine.registry import RULES
 from trainlab.facts import Facts
 from trainlab.facts.trace import Failure
 from trainlab.finding import SEVERITIES, Finding
+from trainlab.rules.consequences import without_consequences
 from trainlab.rules.crashes.failures import KERNEL_RESTART_NEEDED, rule_for_unexplained
-from trainlab.rules.learning.consequences import without_consequences
 from trainlab.rules.rule import Rule
 from trainlab.skipping import CannotCheck, Check, Skipped
 from trainlab.wording import counted, listed

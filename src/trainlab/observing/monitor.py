@@ -18,8 +18,8 @@ from trainlab.observing.history import History, best_among
 from trainlab.observing.rate_limit import RateLimit
 from trainlab.report import Report
 from trainlab.rules.checkpoints.history import METRIC_NOT_FINITE
-from trainlab.rules.gradients.finite import NON_FINITE_DATA, NON_FINITE_LOSS
-from trainlab.rules.learning.consequences import without_consequences
+from trainlab.rules.consequences import without_consequences
+from trainlab.rules.gradients.finite import NON_FINITE_LOSS
 from trainlab.rules.rule import finding
 from trainlab.simulated_gpu import is_simulating
 from trainlab.skipping import CannotCheck, Check, Skipped
@@ -219,8 +219,6 @@ class Monitor:
     def _all_findings(self) -> list[Finding]:
         revised = (found for verdict in self._verdicts.values() for found in verdict.findings)
         findings = _one_of_each_code([*self._causes, *self._findings, *revised])
-        if any(each.code == NON_FINITE_DATA.name for each in findings):  # which is its cause
-            findings = [each for each in findings if each.code != NON_FINITE_LOSS.name]
         findings = without_consequences(findings, findings)
         return sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
 

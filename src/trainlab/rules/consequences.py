@@ -1,4 +1,4 @@
-"""One finding for one fault: what training shows gives way to a finding that names its cause."""
+"""One finding for one fault: an effect gives way to a finding that names its cause."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from trainlab.finding import Finding
 from trainlab.rules.data.classes import CLASSES_RENUMBERED
 from trainlab.rules.data.values import INPUTS_NOT_SCALED, SPLITS_PREPARED_DIFFERENTLY
 from trainlab.rules.dependence.inputs import INPUT_IGNORED
+from trainlab.rules.gradients.finite import NON_FINITE_DATA, NON_FINITE_LOSS
 from trainlab.rules.gradients.flow import GRAPH_CUT, NOTHING_TRAINABLE, ZERO_GRADIENT
 from trainlab.rules.learning import symptoms
 from trainlab.rules.learning.causes import UPDATES_TOO_LARGE, UPDATES_TOO_SMALL
@@ -35,6 +36,7 @@ _CAUSES = {
     CANNOT_OVERFIT: (GRAPH_CUT, NOTHING_TRAINABLE, INPUT_IGNORED, OUTPUT_CANNOT_REACH_TARGET),
     EVAL_LABELS_DISAGREE: (CLASSES_RENUMBERED, SPLITS_PREPARED_DIFFERENTLY),
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
+    NON_FINITE_LOSS: (NON_FINITE_DATA,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
