@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from trainlab.facts.batching import Batching
+from trainlab.facts.chat import Chat
 from trainlab.facts.checkpoints import Run
 from trainlab.facts.containers import ContainerFault
 from trainlab.facts.contents import Contents
@@ -12,6 +14,8 @@ from trainlab.facts.dependence import Dependence
 from trainlab.facts.devices import DeviceMap
 from trainlab.facts.evaluation import Evaluation, Noise, References
 from trainlab.facts.learning import Learning
+from trainlab.facts.objectives import Objective
+from trainlab.facts.saving import RoundTrip
 from trainlab.facts.setup import Model, Names, OptimizerSetup, Tokenizer, Training
 from trainlab.facts.timeline import Timeline
 from trainlab.facts.trace import DryRun, Failure, Trace
@@ -38,6 +42,10 @@ class Facts:
     tables: tuple[TableUse, ...] = ()
     contents: Contents | None = None
     dependence: Dependence | None = None
+    chat: Chat | None = None
+    batching: Batching | None = None
+    objective: Objective | None = None
+    round_trip: RoundTrip | None = None
     devices: DeviceMap | None = None
     evaluations: tuple[Evaluation, ...] = ()
     references: tuple[References, ...] = ()

@@ -1,3 +1,3 @@
 """A run chooses, saves, loads and resumes the right checkpoint."""
 
-AFTER = ("learning",)
+AFTER = ("saving",)

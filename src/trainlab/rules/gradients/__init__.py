@@ -1,3 +1,3 @@
 """A finite gradient reaches every weight that is meant to learn."""
 
-AFTER = ("losses",)
+AFTER = ("objectives",)

@@ -1,0 +1,3 @@
+"""A language model is trained on what it will be served."""
+
+AFTER = ("losses",)

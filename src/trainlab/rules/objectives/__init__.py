@@ -1,0 +1,3 @@
+"""An objective that compares answers has a signal."""
+
+AFTER = ("chat",)

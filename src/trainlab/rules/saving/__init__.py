@@ -1,0 +1,3 @@
+"""What is loaded after the run is what was trained."""
+
+AFTER = ("learning",)
