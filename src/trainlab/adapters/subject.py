@@ -170,6 +170,10 @@ class Subject(abc.ABC):
             raise CannotCheck("no run to look at: pass trainer= or run_dir=")
         return read_run_if_any(self.run_dir)
 
+    def module_to_save(self) -> nn.Module | None:
+        """Return what the library takes the weights from, or None if the user does the saving."""
+        return None
+
     def sources(self) -> Iterator[Source]:
         """Yield the data of each split."""
         return splits.sources_in(self.data, self.eval_data, self.names)
@@ -237,6 +241,12 @@ class Subject(abc.ABC):
         reached = [thing for _, thing in reachable({"step": self.step})]
         functions = [x for x in reached if isinstance(x, FunctionType) and is_users_function(x)]
         return any(name in function.__code__.co_names for function in functions)
+
+    def save(self, folder: Path) -> None:
+        """Save what the user would save after the run. Nothing is uploaded."""
+        for part in (self.model, self.tokenizer):
+            if part is not None and hasattr(part, "save_pretrained"):
+                part.save_pretrained(folder)
 
     def training_loop(self) -> TrainingLoop:
         """Make what updates the weights as a real run would."""

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 from trainlab.checkpoints.history import UnreadableRun
 from trainlab.facts.checkpoints import Shape
+
+TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight")
 
 _WEIGHTS = (
     "model.safetensors",
@@ -93,6 +96,13 @@ class StoredWeights(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._sources)
+
+
+def weights_in(folder: Path) -> StoredWeights | None:
+    try:
+        return StoredWeights(folder)
+    except UnreadableRun:  # reported as incomplete, or rotated away since it was listed
+        return None
 
 
 def _open(file: Path) -> dict[str, safe_open | torch.Tensor]:

@@ -15,7 +15,7 @@ from trainlab.facts.devices import DeviceMap
 from trainlab.facts.evaluation import Evaluation, Noise, References
 from trainlab.facts.learning import Learning
 from trainlab.facts.objectives import Objective
-from trainlab.facts.saving import RoundTrip
+from trainlab.facts.saving import RoundTrip, SavedModel
 from trainlab.facts.setup import Model, Names, OptimizerSetup, Tokenizer, Training
 from trainlab.facts.timeline import Timeline
 from trainlab.facts.trace import DryRun, Failure, Trace
@@ -46,6 +46,7 @@ class Facts:
     batching: Batching | None = None
     objective: Objective | None = None
     round_trip: RoundTrip | None = None
+    saved_model: SavedModel | None = None
     devices: DeviceMap | None = None
     evaluations: tuple[Evaluation, ...] = ()
     references: tuple[References, ...] = ()

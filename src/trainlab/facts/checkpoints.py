@@ -186,6 +186,11 @@ class Run:
         """The checkpoint that the weights in memory equal."""
         return next((match for match in self.matches if match.whole), None)
 
+    @property
+    def newest(self) -> Path | None:
+        """The folder of the last checkpoint whose weights are whole."""
+        return next((each.path for each in reversed(self.checkpoints) if each.loadable), None)
+
     def checkpoint(self, step: int | None) -> Checkpoint | None:
         """This run's, and not one that an earlier run left at the same step."""
         return next((x for x in self.checkpoints if x.step == step and not x.foreign), None)

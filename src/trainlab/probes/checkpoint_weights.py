@@ -1,7 +1,5 @@
 """Hold the weights in memory against those on disk, a piece at a time."""
 
-import json
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +9,12 @@ import torch
 from trainlab.checkpoints.history import UnreadableRun
 from trainlab.checkpoints.saved_adapter import PEFT_PREFIX, adapter_saving, has_adapter
 from trainlab.checkpoints.saved_layout import Slot, renamed_slots, slots_in, tensors_of
+from trainlab.checkpoints.sources import json_in
 from trainlab.checkpoints.stored_layout import layout_of
-from trainlab.checkpoints.weight_files import StoredWeights
+from trainlab.checkpoints.weight_files import TOKEN_TABLE, StoredWeights, weights_in
 from trainlab.facts.checkpoints import Checkpoint, Layout, Match, Misfit, Saving, Shape
 
 _PIECE = 1 << 18  # elements
-_TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|word_embeddings|shared)\.weight")
 
 
 def saving_of(model: torch.nn.Module, reloads: bool) -> Saving:
@@ -35,7 +33,7 @@ def matches_of(
     found: list[Match] = []
     layouts: dict[tuple[str, ...], list[Slot]] = {}
     for checkpoint in sorted(checkpoints, key=lambda each: (each.step != best_step, -each.step)):
-        if not checkpoint.path or (stored := _opened(checkpoint.path)) is None:
+        if not checkpoint.path or (stored := weights_in(checkpoint.path)) is None:
             continue
         keys = tuple(stored)
         if keys not in layouts:
@@ -58,10 +56,10 @@ def is_readable(model: torch.nn.Module) -> bool:
 
 def misfit_of(folder: Path, model: torch.nn.Module | None) -> Misfit | None:
     """From the file's header alone."""
-    if (stored := _opened(folder)) is None:
+    if (stored := weights_in(folder)) is None:
         return None
     if model is None:
-        config = _config_in(folder)
+        config = json_in(folder / "config.json")
         shapes = dict(_against_config(stored, config.get("vocab_size")))
         misfit = Misfit(folder, "config", shapes, stored.prefix if config else "")
     else:
@@ -76,13 +74,6 @@ def layout_if_readable(folder: Path, model: torch.nn.Module | None) -> Layout | 
     try:
         return layout_of(folder, model)
     except UnreadableRun:  # rotated away since it was listed
-        return None
-
-
-def _opened(folder: Path) -> StoredWeights | None:
-    try:
-        return StoredWeights(folder)
-    except UnreadableRun:  # reported as incomplete, or rotated away since it was listed
         return None
 
 
@@ -117,10 +108,10 @@ def _renamed(slots: Iterable[Slot]) -> dict[str, str]:
 
 
 def _differing(slot: Slot, stored: StoredWeights) -> bool:
-    return not all(_equal(tensor, stored[key]) for key, tensor in slot.as_saved().items())
+    return not all(is_equal(tensor, stored[key]) for key, tensor in slot.as_saved().items())
 
 
-def _equal(live: torch.Tensor, saved: torch.Tensor) -> bool:
+def is_equal(live: torch.Tensor, saved: torch.Tensor) -> bool:
     """Whether one is the other, rounded to its dtype. Stops at the first piece that is not."""
     if live.shape != saved.shape:
         return False
@@ -163,13 +154,5 @@ def _against_config(
     # Some models add rows of their own, so one tensor that fits clears the whole file.
     if not isinstance(vocab_size, int) or any(vocab_size in stored.shape(key) for key in stored):
         return
-    for key in filter(_TOKEN_TABLE.search, stored):
+    for key in filter(TOKEN_TABLE.search, stored):
         yield key, (stored.shape(key), (vocab_size, *stored.shape(key)[1:]))
-
-
-def _config_in(folder: Path) -> dict[str, object]:
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return config if isinstance(config, dict) else {}

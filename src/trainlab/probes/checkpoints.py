@@ -45,5 +45,4 @@ def _misfit(run: Run, subject: Subject) -> Misfit | None:
         return None
     if run.arguments and run.resume_path == "checkpoint":
         return misfit_of(Path(run.arguments.resume_from_checkpoint or ""), subject.model)
-    newest = next((each.path for each in reversed(run.checkpoints) if each.loadable), None)
-    return misfit_of(newest, subject.model) if newest and run.asked else None
+    return misfit_of(run.newest, subject.model) if run.newest and run.asked else None

@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 
 from trainlab.finding import Finding
+from trainlab.rules.checkpoints.files import (
+    CHECKPOINT_SHAPE_MISMATCH,
+    NEW_HEAD_NOT_SAVED,
+    TRAINED_WEIGHTS_NOT_SAVED,
+)
 from trainlab.rules.data.classes import CLASSES_RENUMBERED
 from trainlab.rules.data.values import INPUTS_NOT_SCALED, SPLITS_PREPARED_DIFFERENTLY
 from trainlab.rules.dependence.inputs import INPUT_IGNORED
+from trainlab.rules.dependence.pretrained import PRETRAINED_PART_RANDOM
 from trainlab.rules.gradients.finite import NON_FINITE_DATA, NON_FINITE_LOSS
 from trainlab.rules.gradients.flow import GRAPH_CUT, NOTHING_TRAINABLE, ZERO_GRADIENT
 from trainlab.rules.learning import symptoms
@@ -20,6 +26,10 @@ from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RAN
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
 from trainlab.rules.optimizers.steps import LEARNING_RATE
+from trainlab.rules.saving.adapters import BASE_CHANGED_IN_MEMORY, TABLE_RESIZED_UNDER_ADAPTER
+from trainlab.rules.saving.model import LAYER_LOST_ON_LOAD, LOADED_MODEL_DIFFERS
+from trainlab.rules.saving.weights import SAVED_WEIGHTS_DO_NOT_FIT
+from trainlab.rules.tables.vocabulary import NEW_TOKEN_ROWS_FROZEN, OUTPUT_SIZE_MISMATCH
 
 # These only guess at a cause, so any fault that bears on training explains them better.
 _SYMPTOMS = {
@@ -33,11 +43,18 @@ _SYMPTOMS = {
     )
 }
 _CAUSES = {
+    BASE_CHANGED_IN_MEMORY: (PRETRAINED_PART_RANDOM,),
     CANNOT_OVERFIT: (GRAPH_CUT, NOTHING_TRAINABLE, INPUT_IGNORED, OUTPUT_CANNOT_REACH_TARGET),
     EVAL_LABELS_DISAGREE: (CLASSES_RENUMBERED, SPLITS_PREPARED_DIFFERENTLY),
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
+    LAYER_LOST_ON_LOAD: (OUTPUT_SIZE_MISMATCH,),
+    LOADED_MODEL_DIFFERS: (
+        *(BASE_CHANGED_IN_MEMORY, NEW_HEAD_NOT_SAVED, NEW_TOKEN_ROWS_FROZEN),
+        *(PRETRAINED_PART_RANDOM, TABLE_RESIZED_UNDER_ADAPTER, TRAINED_WEIGHTS_NOT_SAVED),
+    ),
     NON_FINITE_LOSS: (NON_FINITE_DATA,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
+    SAVED_WEIGHTS_DO_NOT_FIT: (CHECKPOINT_SHAPE_MISMATCH,),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
     ZERO_GRADIENT: (INPUT_IGNORED,),

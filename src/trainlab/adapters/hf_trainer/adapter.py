@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import transformers
+from torch import nn
 from torch.utils.data import DataLoader
 
 from trainlab import sandbox
@@ -115,6 +116,9 @@ class HuggingFaceTrainer(Subject):
             return dataclasses.replace(run, resume_path="checkpoint")
         return dataclasses.replace(run, resume_path="nothing")
 
+    def module_to_save(self) -> nn.Module:
+        return self.trainer.model
+
     def sources(self) -> Iterator[Source]:
         """A Trainer takes several splits only as a dict of datasets to evaluate."""
         data, held_out, names = self.data, self.eval_data, self.names
@@ -184,6 +188,11 @@ class HuggingFaceTrainer(Subject):
             return trainer.prediction_step(model, batch, True)[0]
         items = trainer._get_num_items_in_batch([batch], trainer.args.device)
         return trainer.training_step(model, batch, items)
+
+    def save(self, folder: Path) -> None:
+        args = self.trainer.args  # a copy, in a rehearsal
+        args.push_to_hub, args.output_dir = False, str(folder)
+        self.trainer.save_model(str(folder))
 
     def training_loop(self) -> TrainingLoop:
         return plain_loop(self) if self.step else TrainerLoop(self.trainer, self._total_steps)

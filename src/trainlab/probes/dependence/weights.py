@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
-import huggingface_hub
 import torch
 import transformers
 from torch import nn
 
-from trainlab.checkpoints.history import UnreadableRun
+from trainlab.checkpoints.sources import weights_of
 from trainlab.checkpoints.weight_files import StoredWeights
 from trainlab.facts.dependence import Dependence, RandomPart
 from trainlab.inspection import model_parts
@@ -42,7 +40,7 @@ def _compared_with_checkpoints(model: nn.Module, name: str) -> Iterator[RandomPa
             continue
         outer_path, outer = next((k, x) for k, x in models.items() if part in x.modules())
         checkpoint = part.config.name_or_path or outer.config.name_or_path
-        if (stored := _stored_weights(checkpoint)) is None:
+        if (stored := weights_of(checkpoint)) is None:
             continue
         matrices = _spread_over(_matrices(part))
         likeness = {key: _likeness(key, weight, stored) for key, weight in matrices.items()}
@@ -67,20 +65,6 @@ def _compared_with_checkpoints(model: nn.Module, name: str) -> Iterator[RandomPa
             expected_attribute=outer.base_model_prefix if is_renamed else None,
             pretrains=model_parts.output_head(outer) is not None,
         )
-
-
-def _stored_weights(checkpoint: str) -> StoredWeights | None:
-    """From a folder or from the Hub's cache. Nothing is downloaded."""
-    if not checkpoint:
-        return None
-    try:
-        if Path(checkpoint).is_dir():
-            return StoredWeights(Path(checkpoint))
-        # transformers' `cached_file` asks the Hub even with `local_files_only`.
-        config = huggingface_hub.try_to_load_from_cache(checkpoint, "config.json")
-        return StoredWeights(Path(config).parent) if isinstance(config, str) else None
-    except (OSError, ValueError, UnreadableRun):
-        return None
 
 
 def _matrices(part: nn.Module) -> dict[str, torch.Tensor]:

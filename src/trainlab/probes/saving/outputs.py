@@ -1,0 +1,73 @@
+"""Run two models on the same input, and say whether they differ by more than rounding."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from trainlab.adapters.splits import Split
+from trainlab.inspection import model_parts
+from trainlab.inspection.fields import map_tensors, tensors_in
+from trainlab.skipping import CannotCheck
+from trainlab.wording import clipped
+
+_TOKENS = 12
+# Shares of the largest output. Half precision, and a GPU's kernels, round differently.
+_EXACT, _ROUGH = 1e-4, 0.1
+
+
+def inputs_for(model: PreTrainedModel, split: Split | None) -> dict[str, Any]:
+    """A few ids for a model of text, and otherwise the first batch without its labels."""
+    takes = model_parts.forward_parameters(model)
+    table = model_parts.token_table(model)
+    if model.main_input_name == "input_ids" and "input_ids" in takes and table is not None:
+        ids = torch.linspace(0, model_parts.row_count(table) - 1, _TOKENS).long()[None]
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        with contextlib.suppress(CannotCheck):  # it may need more, as pictures or several choices
+            if model_parts.output_head(model) is not None or output_of(model, inputs):
+                return inputs
+    try:
+        batch = split.collate(split.rows.fetch(split.batch(0))) if split else None
+    except Exception:  # noqa: BLE001  The dry run has reported it.
+        batch = None
+    if not isinstance(batch, Mapping):
+        raise CannotCheck("there is no batch of named inputs")
+    needs_labels = model.config.is_encoder_decoder
+    return {k: x for k, x in batch.items() if k in takes and (needs_labels or k != "labels")}
+
+
+def output_of(model: nn.Module, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+    device = next(model.parameters()).device
+    given = map_tensors(lambda tensor: tensor.to(device), dict(inputs))
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # some models draw in eval mode too
+            result = model.eval()(**given)
+    except Exception as error:  # noqa: BLE001  It is reported as the reason.
+        reason = f"{type(error).__name__}: {clipped(str(error), 100)}"
+        raise CannotCheck(f"the model does not run on a trial input: {reason}") from None
+    parts = list(result.values()) if isinstance(result, Mapping) else [result]
+    return [x.float().cpu() for x in tensors_in(parts) if x.is_floating_point() and x.numel()]
+
+
+def gap_between(ours: list[torch.Tensor], theirs: list[torch.Tensor], exact: bool) -> float | None:
+    """The largest difference, or None if it is rounding."""
+    for first, second in zip(ours, theirs, strict=False):
+        if first.shape != second.shape:
+            continue
+        gap = float((first - second).abs().nan_to_num(0, 0).max())
+        if gap > (_EXACT if exact else _ROUGH) * float(first.abs().nan_to_num(0, 0).max()):
+            return gap
+    return None
+
+
+def computes_exactly(model: nn.Module) -> bool:
+    """Whether it runs in full precision. accelerate leaves an autocast on a model it prepared."""
+    dtypes = {weight.dtype for weight in model.parameters()}
+    autocasts = any("_original_forward" in vars(module) for module in model.modules())
+    return dtypes <= {torch.float32, torch.float64} and not autocasts

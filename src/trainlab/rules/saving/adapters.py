@@ -1,0 +1,140 @@
+"""An adapter is loaded onto the base that it was trained on."""
+
+from collections.abc import Iterator
+
+from trainlab.edits.edit import Edit
+from trainlab.facts import Facts
+from trainlab.facts.saving import Base
+from trainlab.finding import Finding
+from trainlab.rules.rule import Code, finding, rule
+from trainlab.wording import counted, listed, quoted
+
+AFTER = ("saving.model",)
+
+BASE_CHANGED_IN_MEMORY = Code("base-changed-in-memory")
+ADAPTER_BASE_UNUSABLE = Code("adapter-base-unusable")
+TABLE_RESIZED_UNDER_ADAPTER = Code("table-resized-under-adapter")
+STOP_TOKENS_NOT_SAVED = Code("stop-tokens-not-saved")
+MERGE_INTO_QUANTISED = Code("merge-into-quantised")
+
+
+def _base(facts: Facts) -> Base | None:
+    return facts.round_trip.base if facts.round_trip else None
+
+
+@rule(
+    "the frozen weights that were compared are those of the adapter's base",
+    needs=_base,
+    shown=lambda facts: (base := _base(facts)) and base.compared,
+)
+def base_unchanged(facts: Facts) -> Iterator[Finding]:
+    if not ((base := _base(facts)) and base.changed):
+        return
+    what = f"{len(base.changed):,} of {base.compared:,} frozen tensors differ"
+    which = f"They include {listed(base.changed, 2)}."
+    cause = "They were changed in memory, as by merging an earlier adapter, and never saved."
+    advice = (
+        "Save the changed model with save_pretrained, load it from that folder, and add the "
+        "adapter to that."
+    )
+    if base.changed_rows and len(base.changed) <= 2:
+        what = f"{counted(len(base.changed_rows), 'row')} of {base.changed[0]} differ"
+        which = f"Their ids: {listed(base.changed_rows)}."
+        cause = "They were edited in memory, and the adapter's file does not hold the table."
+        advice += " Or name the table in modules_to_save."
+    yield finding(
+        "warning",
+        BASE_CHANGED_IN_MEMORY,
+        f"the base model in memory is not the one that the adapter's config names: {what}",
+        which,
+        cause,
+        f"base_model_name_or_path is {quoted(base.name)}, so loading puts the adapter on weights "
+        "that it was not trained with.",
+        fix=Edit(advice),
+    )
+
+
+@rule(
+    "the adapter's base is a whole model",
+    needs=lambda facts: _base(facts) or (facts.saved_model and facts.saved_model.adapter),
+    shown=lambda facts: (
+        _base(facts)
+        or ((saved := facts.saved_model) and saved.adapter and saved.adapter.base_is == "model")
+    ),
+)
+def base_loads(facts: Facts) -> Iterator[Finding]:
+    base, saved = _base(facts), facts.saved_model.adapter if facts.saved_model else None
+    if base and base.is_adapter:
+        yield _base_is_adapter(base.name)
+    elif saved and saved.base_is == "adapter":
+        yield _base_is_adapter(saved.base)
+    elif saved and saved.base_is == "gone":
+        yield finding(
+            "warning",
+            ADAPTER_BASE_UNUSABLE,
+            f"the adapter's base model, {quoted(saved.base)}, does not exist on this machine",
+            "base_model_name_or_path in adapter_config.json is a local path, and the adapter "
+            "cannot be loaded without the weights that were there.",
+            fix=Edit(
+                "Put the base's present path or Hub name there, or load the base yourself and "
+                "pass it to PeftModel.from_pretrained."
+            ),
+        )
+
+
+def _base_is_adapter(name: str) -> Finding:
+    return finding(
+        "warning",
+        ADAPTER_BASE_UNUSABLE,
+        f"the adapter's base model, {quoted(name)}, is itself an adapter",
+        "base_model_name_or_path has to name a whole model. Loading does not stack the two "
+        "adapters as training did.",
+        fix=Edit("Merge the first adapter, save the result, and name that folder as the base."),
+    )
+
+
+@rule("the adapter's base is loaded with a table of the size that is trained", needs=_base)
+def table_fits(facts: Facts) -> Iterator[Finding]:
+    if (base := _base(facts)) and base.table_rows:
+        trained, loaded = base.table_rows
+        yield finding(
+            "warning",
+            TABLE_RESIZED_UNDER_ADAPTER,
+            f"the token table was resized to {trained:,} rows, and loading the adapter builds "
+            f"{loaded:,}",
+            "AutoPeftModel grows the base's table to the length of the saved tokenizer, and never "
+            "shrinks or pads it. The saved table then raises a size mismatch.",
+            fix=Edit(
+                f"Resize only to grow the table to len({facts.names.tokenizer}). Or load the base "
+                f"yourself, and call resize_token_embeddings({trained}) before "
+                "PeftModel.from_pretrained."
+            ),
+        )
+
+
+@rule("the adapter's base stops on the tokens that the model in memory does", needs=_base)
+def stops_kept(facts: Facts) -> Iterator[Finding]:
+    if (base := _base(facts)) and base.lost_stops:
+        yield finding(
+            "note",
+            STOP_TOKENS_NOT_SAVED,
+            f"generation stops at id {listed(base.lost_stops)} only until the adapter is reloaded",
+            "No generation_config is saved with an adapter, and that of the base stops at "
+            f"{listed(base.stops) or 'no id'}.",
+            fix=Edit(
+                f"After loading, pass eos_token_id={[*base.stops, *base.lost_stops]} to "
+                "generate(), or set it in generation_config before you save a merged model."
+            ),
+        )
+
+
+@rule("merging the adapter keeps its precision", needs=_base)
+def merges_exactly(facts: Facts) -> Iterator[Finding]:
+    if (base := _base(facts)) and base.is_4bit:
+        yield finding(
+            "note",
+            MERGE_INTO_QUANTISED,
+            "merging this adapter into the 4-bit weights would round much of it away",
+            "merge_and_unload quantises each sum again, and small updates fall between its steps.",
+            fix=Edit("To merge, load the base in 16 bits, and load the saved adapter onto that."),
+        )

@@ -1,0 +1,244 @@
+"""The model can be saved, and comes back with the same layers, weights and outputs."""
+
+from collections.abc import Iterator
+
+from trainlab.edits import settings
+from trainlab.edits.edit import Edit
+from trainlab.facts import Facts
+from trainlab.facts.saving import LayerChange, Refusal, RoundTrip, Tie
+from trainlab.finding import Finding
+from trainlab.rules.rule import Code, finding, rule
+from trainlab.wording import counted, listed, quoted
+
+SAVING_FAILS = Code("saving-fails")
+SAVED_THROUGH_WRAPPER = Code("saved-through-wrapper")
+LAYER_LOST_ON_LOAD = Code("layer-lost-on-load")
+TIE_LOST_ON_LOAD = Code("tie-lost-on-load")
+LOADED_MODEL_DIFFERS = Code("loaded-model-differs")
+
+
+@rule("the model can be saved", needs=lambda facts: facts.round_trip)
+def saves(facts: Facts) -> Iterator[Finding]:
+    if not (trip := facts.round_trip):
+        return
+    if trip.refusal and trip.refusal.stage == "saving":
+        yield _cannot_save(facts, trip.refusal)
+    if trip.wrapper:
+        yield _wrapped(facts, trip)
+
+
+def _cannot_save(facts: Facts, refusal: Refusal) -> Finding:
+    model, message, fix = facts.names.model, "saving the model raises", None
+    if refusal.of_generation_config:
+        message = f"{model}.generation_config cannot be saved, so saving the model raises"
+        fix = Edit(
+            "Make its settings agree: temperature, top_p and top_k need do_sample=True. "
+            "Or pass them to generate() instead."
+        )
+    elif refusal.shared:
+        message = f"{listed(refusal.shared)} are one tensor, so saving the model raises"
+        fix = Edit(
+            "Declare the tie in _tied_weights_keys of a PreTrainedModel, or keep the layer under "
+            "one name. For a plain module, override the Trainer's _save to call torch.save."
+        )
+    when = "The run ends at its first checkpoint." if refusal.during_run else None
+    severity = "error" if refusal.during_run else "warning"
+    return finding(severity, SAVING_FAILS, message, refusal.text, when, fix=fix)
+
+
+def _wrapped(facts: Facts, trip: RoundTrip) -> Finding:
+    advice = "Give the Trainer the bare model. torch_compile=True in its arguments compiles it."
+    if "base_model" in trip.wrapper:
+        advice = (
+            "Call get_peft_model once, and not on a model that has an adapter. Merge or unload "
+            "the first adapter, or use add_adapter."
+        )
+    elif not trip.by_trainer:
+        advice = "Add the adapter to the bare model, and wrap or compile it afterwards."
+    return finding(
+        "warning",
+        SAVED_THROUGH_WRAPPER,
+        f"the model is saved through a wrapper, which puts {quoted(trip.wrapper)} into its keys",
+        "The adapter's weights are not saved under the names that loading looks for, so it comes "
+        "back untrained."
+        if trip.adapter
+        else "from_pretrained matches none of these keys, and initialises every weight at random.",
+        fix=Edit(advice),
+    )
+
+
+@rule(
+    "from_pretrained builds the layers that are trained",
+    needs=lambda facts: facts.round_trip and facts.round_trip.layers is not None,
+)
+def same_layers(facts: Facts) -> Iterator[Finding]:
+    if not ((trip := facts.round_trip) and trip.layers):
+        return
+    first, *others = trip.layers
+    message, effect, advice = _layer_story(trip, first)
+    passed_again = f"That is right only if you pass {listed(trip.arguments)} again when you load."
+    yield finding(
+        "note" if trip.arguments else "warning",
+        LAYER_LOST_ON_LOAD,
+        message,
+        effect,
+        f"It also differs at {listed((x.path for x in others), 3)}." if others else None,
+        "An adapter's file does not record changes to its base." if trip.adapter else None,
+        passed_again if trip.arguments else None,
+        fix=Edit(advice),
+    )
+
+
+def _layer_story(trip: RoundTrip, change: LayerChange) -> tuple[str, str, str]:
+    """The message, the effect and the advice."""
+    path, loader = change.path or "the model itself", f"{trip.loader}.from_pretrained"
+    subclass = (
+        f"Make the change in the __init__ of a subclass of {trip.loader}, and train and load "
+        "that class."
+    )
+    if resized := change.resized:
+        name, ours, theirs = resized
+        return (
+            f"{name} is {ours}, and the config that is saved builds it as {theirs}",
+            f"The layer or the config was changed without the other. {loader} raises a size "
+            "mismatch or, with ignore_mismatched_sizes, draws a new random layer.",
+            "Make the config say what the layer is. Best, pass the size to from_pretrained, as "
+            "with num_labels=, and change a vocabulary with resize_token_embeddings.",
+        )
+    if not change.trained:
+        return (
+            f"{path} was removed from the model, and {loader} builds it again",
+            "The config still calls for it, so the loaded model has a layer that was not trained "
+            "with the rest" + ("." if trip.adapter else ", with new random weights."),
+            f"Make the config agree, as with num_hidden_layers. Or: {subclass}",
+        )
+    weights = counted(len(change.trained.shapes), "saved tensor")
+    if change.trained.kind.startswith("PEFT"):
+        return (
+            f"{path} holds an adapter, and the model is saved as one that has none",
+            f"{loader} has no place for its keys, and initialises the layer at random.",
+            "get_peft_model changes its argument in place. Train and save the model it returns.",
+        )
+    if not change.built:
+        return (
+            f"{path} was added to the model, and {loader} has no place for it",
+            f"Loading discards its {weights} as unexpected.",
+            f"If it is a layer of the config's, raise their number there. Or: {subclass}",
+        )
+    return (
+        f"{path} is a {change.trained.kind} with {listed(change.trained.shapes, 2)}, and "
+        f"{loader} builds a {change.built.kind} with {listed(change.built.shapes, 2)} there",
+        "It was changed on the object, which the config does not record. Loading discards the "
+        "saved weights that have no place, and leaves the missing ones newly initialised.",
+        f"Compile it in place, with {path}.compile()."
+        if change.trained.kind == "OptimizedModule"
+        else subclass,
+    )
+
+
+@rule(
+    "tied weights are the same after saving, loading and merging",
+    needs=lambda facts: facts.round_trip and facts.round_trip.layers is not None,
+)
+def same_ties(facts: Facts) -> Iterator[Finding]:
+    ties = facts.round_trip.ties if facts.round_trip else ()
+    for tie in sorted(ties, key=lambda tie: not tie.loses_weights)[:1]:
+        message, effect, fix = _tie_story(facts, tie)
+        severity = "warning" if tie.loses_weights else "note"
+        yield finding(severity, TIE_LOST_ON_LOAD, message, effect, fix=fix)
+
+
+def _tie_story(facts: Facts, tie: Tie) -> tuple[str, str, Edit]:
+    setting = f"{settings.config_of(facts)}.tie_word_embeddings"
+    if tie.kind == "untied":
+        return (
+            f"{tie.name} and {tie.partner} are apart in memory, and the config ties them",
+            "from_pretrained ties them again, so one of the two is lost."
+            if tie.loses_weights
+            else "This version of transformers leaves them apart on loading. Version 4, and other "
+            "programs that trust the config, keep only one.",
+            Edit(code=f"{setting} = False"),
+        )
+    if tie.kind == "dropped":
+        return (
+            f"{tie.name} is tied to {tie.partner} in memory, and the config does not tie them",
+            f"Saving leaves out {tie.name} as a duplicate, and from_pretrained then initialises "
+            "it at random.",
+            Edit(code=f"{setting} = True"),
+        )
+    if tie.kind == "copied":
+        return (
+            f"modules_to_save trains a copy of {tie.name}, which unties it from {tie.partner}",
+            "The two will differ. A merged model keeps both only if its config has "
+            "tie_word_embeddings=False, which recent versions of PEFT set.",
+            Edit("To keep them tied, put ensure_weight_tying=True in the adapter's config."),
+        )
+    return (
+        f"{tie.name} has an adapter, and its weight is tied to {tie.partner}",
+        "merge_and_unload adds the update to the shared weight, so it changes both layers, and "
+        "the merged model is not the one that was trained. Unmerged, the adapter loads as it is.",
+        Edit(
+            f"Move {tie.name.rpartition('.')[2]!r} from target_modules to modules_to_save, or "
+            "train new tokens with trainable_token_indices."
+        ),
+    )
+
+
+@rule(
+    "the loaded model gives the outputs of the trained one",
+    needs=lambda facts: facts.round_trip,
+    shown=lambda facts: facts.round_trip and facts.round_trip.outputs_compared,
+)
+def same_outputs(facts: Facts) -> Iterator[Finding]:
+    if not (trip := facts.round_trip):
+        return
+    if trip.refusal and trip.refusal.stage == "loading":
+        message = f"the saved model does not load with {trip.loader}.from_pretrained"
+        yield finding("warning", LOADED_MODEL_DIFFERS, message, trip.refusal.text)
+    elif trip.output_gap:
+        yield _other_outputs(trip, f"differ by up to {trip.output_gap:.2g}")
+    elif trip.generation:
+        first = trip.generation[0]
+        message = (
+            f"generation_config.{first.name} is {first.trained}, and {first.loaded} once loaded"
+        )
+        yield finding("note", LOADED_MODEL_DIFFERS, message)
+
+
+def _other_outputs(trip: RoundTrip, differ: str) -> Finding:
+    if trip.settings:
+        first, *others = trip.settings
+        return finding(
+            "warning",
+            LOADED_MODEL_DIFFERS,
+            f"{first.name} is {first.trained} in memory, and {first.loaded} after saving and "
+            "loading",
+            f"It also differs at {listed((x.name for x in others), 3)}." if others else None,
+            "from_pretrained builds the model from its config. What is set on the object is lost, "
+            "and a config that was edited afterwards takes effect only then.",
+            f"With the same weights, the outputs {differ}.",
+            fix=Edit(
+                "Pass the setting to from_pretrained, so that the model is built with it. Or make "
+                f"the change in the __init__ of a subclass of {trip.loader}, and load that class."
+            ),
+        )
+    if trip.differing:
+        return finding(
+            "warning",
+            LOADED_MODEL_DIFFERS,
+            f"saving and loading does not bring back the values of {listed(trip.differing, 3)}",
+            f"The outputs then {differ}.",
+            "They are not in the saved file, or are initialised again after they are loaded.",
+            fix=Edit(
+                "Name their modules in the adapter's modules_to_save."
+                if trip.adapter
+                else "Look at what state_dict, the saving code and _init_weights do with them."
+            ),
+        )
+    return finding(
+        "warning",
+        LOADED_MODEL_DIFFERS,
+        f"after saving and loading, the model's outputs {differ}",
+        "Its weights come back the same, so something else was changed in memory and is not "
+        "saved, such as a buffer or an adapter's scaling.",
+    )
