@@ -78,6 +78,11 @@ def clipped(text: str, width: int = 300) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def error_text(error: BaseException, width: int = 100) -> str:
+    """`ValueError: its message`, on one line."""
+    return f"{type(error).__name__}: {clipped(str(error), width)}"
+
+
 def encodable(text: str) -> str:
     """A file's name that is not UTF-8 holds surrogates, which no output takes."""
     return text.encode("utf-8", "backslashreplace").decode()

@@ -78,9 +78,12 @@ class Base:
     compared: int = 0  # tensors
     changed: tuple[str, ...] = ()  # frozen tensors that the adapter's file does not hold
     changed_rows: tuple[int, ...] = ()  # of the token table, if that is the first of them
+    drawn: tuple[str, ...] = ()  # frozen matrices that neither it nor the adapter's file holds
+    statistics: tuple[str, ...] = ()  # BatchNorm layers whose running values are not saved
     table_rows: tuple[int, int] | None = None  # as trained and as loaded, if they differ
     lost_stops: tuple[int, ...] = ()  # ids that end a generation only in memory
     stops: tuple[int, ...] = ()  # the base's own
+    turn_end: str | None = None  # the lost one, if the chat template writes none of the base's
     is_4bit: bool = False
 
 
@@ -89,6 +92,7 @@ class SavedTokenizer:
     """The tokenizer in memory against the saved one or, if none is saved, the one it came from."""
 
     saved: bool
+    of_collator: bool = False  # it is the collator's, and the trainer has another
     lost_tokens: tuple[str, ...] = ()
     settings: tuple[Setting, ...] = ()
     grown_table: tuple[int, int] | None = None  # its rows now, and in the model's checkpoint

@@ -27,7 +27,8 @@ from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
 from trainlab.rules.optimizers.steps import LEARNING_RATE
 from trainlab.rules.saving.adapters import BASE_CHANGED_IN_MEMORY, TABLE_RESIZED_UNDER_ADAPTER
-from trainlab.rules.saving.model import LAYER_LOST_ON_LOAD, LOADED_MODEL_DIFFERS
+from trainlab.rules.saving.layers import LAYER_LOST_ON_LOAD
+from trainlab.rules.saving.outputs import LOADED_MODEL_DIFFERS
 from trainlab.rules.saving.weights import SAVED_WEIGHTS_DO_NOT_FIT
 from trainlab.rules.tables.vocabulary import NEW_TOKEN_ROWS_FROZEN, OUTPUT_SIZE_MISMATCH
 

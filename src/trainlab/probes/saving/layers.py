@@ -4,7 +4,7 @@ import copy
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from transformers import PretrainedConfig, PreTrainedModel
 from trainlab.checkpoints.saved_layout import tensors_of
 from trainlab.facts.saving import Layer, LayerChange, Setting
 from trainlab.inspection.model_parts import unwrapped
+from trainlab.source import is_users
 from trainlab.wording import clipped
 
 _PLAIN = (bool, int, float, str, type(None))
 # These say how a model is trained or where it came from, and not what it computes.
-_BOOKKEEPING = frozenset({"training", "gradient_checkpointing", "name_or_path", "loss_type"})
+_BOOKKEEPING = frozenset(
+    {"training", "gradient_checkpointing", "name_or_path", "loss_type", "padding_idx"}
+)
 
 
 def without_weights(model: PreTrainedModel, config: PretrainedConfig) -> PreTrainedModel:
@@ -36,8 +39,11 @@ def without_weights(model: PreTrainedModel, config: PretrainedConfig) -> PreTrai
         return type(model)(config).eval()
 
 
-def constructor_arguments(model: PreTrainedModel) -> tuple[str, ...]:
-    """What the class takes beside its config. `from_pretrained` passes these on."""
+def excusing_arguments(model: PreTrainedModel, changes: Collection[LayerChange]) -> tuple[str, ...]:
+    """What the class takes beside its config, if passing that again may undo these changes."""
+    # In transformers' own classes, such an argument only leaves a layer out, as a pooler.
+    if not is_users(type(model)) and any(change.trained for change in changes):
+        return ()
     parameters = list(inspect.signature(type(model)).parameters.values())[1:]
     return tuple(x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
 
@@ -75,13 +81,18 @@ class Comparison:
         self._adapted, self._is_quantised = adapted, getattr(trained, "is_quantized", False)
         self._compare("", trained, built)
 
-    def with_trained_weights(self) -> PreTrainedModel:
-        """The built model, made to run on the trained one's weights. No weight is copied."""
+    def with_trained_weights(self, blank: Collection[str] = ()) -> PreTrainedModel:
+        """The built model, made to run on the trained one's weights. No weight is copied.
+
+        The tensors named in `blank` are zeros instead.
+        """
         built, device = self.built, next(iter(self.tensors.values())).device
         parameters = dict(built.named_parameters(remove_duplicate=False))
         for name, tensor in tensors_of(built).items():
             path, _, attribute = name.rpartition(".")
             owner, ours = built.get_submodule(path), self.tensors.get(name)
+            if name in blank and ours is not None:
+                ours = torch.zeros_like(ours)
             if name in parameters:
                 owner._parameters[attribute] = ours  # type: ignore[assignment]
             else:

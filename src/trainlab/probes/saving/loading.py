@@ -1,17 +1,36 @@
-"""Load a small model back in full, on the CPU. Call these only inside a rehearsal."""
+"""Load the saved model, and compare what it computes. Call these only inside a rehearsal."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from trainlab.checkpoints.saved_adapter import active_adapter
 from trainlab.checkpoints.saved_layout import tensors_of
-from trainlab.facts.saving import Setting
+from trainlab.facts.saving import RoundTrip, Setting
+from trainlab.inspection.model_parts import base_of
 from trainlab.probes.checkpoint_weights import is_equal
+from trainlab.probes.saving.layers import Comparison
+from trainlab.probes.saving.outputs import computes_exactly, gap_between, output_of
+
+
+def with_borrowed_weights(
+    trip: RoundTrip, model: nn.Module, comparison: Comparison, inputs: Mapping[str, Any]
+) -> RoundTrip:
+    """Run the model that the config builds on the trained weights, which suits any size."""
+    ours, exact = output_of(base_of(model), inputs), computes_exactly(model)
+    theirs = output_of(comparison.with_trained_weights(), inputs)
+    if gap := gap_between(ours, theirs, exact):
+        return replace(trip, settings=tuple(comparison.settings), output_gap=gap)
+    if trip.base and trip.base.drawn:
+        without = output_of(comparison.with_trained_weights(blank=trip.base.drawn), inputs)
+        if gap := gap_between(theirs, without, exact):
+            return replace(trip, output_gap=gap)
+        return replace(trip, base=replace(trip.base, drawn=()))
+    return trip
 
 
 def load_model(model: PreTrainedModel, folder: Path, **options: Any) -> PreTrainedModel:
@@ -22,24 +41,28 @@ def load_model(model: PreTrainedModel, folder: Path, **options: Any) -> PreTrain
     )
 
 
-def load_adapter(model: Any, base: PreTrainedModel, source: Path, folder: Path) -> nn.Module:
-    """No config is saved with an adapter, so the user is taken to load the base as before."""
+def load_adapter(model: Any, source: Path, config: PretrainedConfig, folder: Path) -> nn.Module:
     import peft
 
-    config = copy.deepcopy(base.config)
-    loaded = load_model(base, source, config=config, ignore_mismatched_sizes=True)
-    name = active_adapter(model)
-    # A table of another size comes back new. PEFT has saved it, or trains rows of it.
-    return peft.PeftModel.from_pretrained(loaded, folder, name, torch_device="cpu")
+    # A table or a head of another size comes back new, for the adapter's file to fill.
+    base = load_model(base_of(model), source, config=config, ignore_mismatched_sizes=True)
+    return peft.PeftModel.from_pretrained(base, folder, active_adapter(model), torch_device="cpu")
 
 
-def differing_tensors(trained: nn.Module, loaded: nn.Module) -> tuple[str, ...]:
-    theirs = tensors_of(loaded)
-    return tuple(
-        name
-        for name, weight in trained.named_parameters()
-        if name in theirs and not is_equal(weight.detach(), theirs[name].detach())
-    )
+def with_loaded(
+    trip: RoundTrip, model: nn.Module, loaded: Any, inputs: Mapping[str, Any]
+) -> RoundTrip:
+    """Compare the model with one that was loaded in full, and then merged."""
+    exact = computes_exactly(model) and next(model.parameters()).device.type == "cpu"
+    theirs = output_of(loaded, inputs)
+    gap = gap_between(output_of(model, inputs), theirs, exact)
+    differing = _differing(base_of(model), base_of(loaded))
+    trip = replace(trip, differing=differing, output_gap=gap, outputs_compared=True)
+    if exact and any(tie.kind == "adapted" for tie in trip.ties):
+        merged = output_of(loaded.merge_and_unload(), inputs)
+        if not gap_between(theirs, merged, exact):
+            return replace(trip, ties=())
+    return trip
 
 
 def generation_changes(trained: PreTrainedModel, folder: Path) -> Iterator[Setting]:
@@ -51,3 +74,13 @@ def generation_changes(trained: PreTrainedModel, folder: Path) -> Iterator[Setti
         is_plain = isinstance(value, bool | int | float | str) and not name.startswith("_")
         if is_plain and name != "transformers_version" and loaded.get(name) != value:
             yield Setting(name, repr(value), repr(loaded.get(name)))
+
+
+def _differing(trained: nn.Module, loaded: nn.Module) -> tuple[str, ...]:
+    theirs = tensors_of(loaded)
+    return tuple(
+        name
+        for name, weight in trained.named_parameters()
+        if name in theirs and ".original_module." not in name
+        if not is_equal(weight.detach(), theirs[name].detach())
+    )

@@ -12,7 +12,7 @@ from trainlab.adapters.splits import Split
 from trainlab.inspection import model_parts
 from trainlab.inspection.fields import map_tensors, tensors_in
 from trainlab.skipping import CannotCheck
-from trainlab.wording import clipped
+from trainlab.wording import error_text
 
 _TOKENS = 12
 # Shares of the largest output. Half precision, and a GPU's kernels, round differently.
@@ -29,8 +29,8 @@ def inputs_for(model: PreTrainedModel, split: Split | None) -> dict[str, Any]:
         if model.config.is_encoder_decoder:
             inputs["decoder_input_ids"] = ids
         with contextlib.suppress(CannotCheck):  # it may need more, as pictures or several choices
-            if model_parts.output_head(model) is not None or output_of(model, inputs):
-                return inputs
+            output_of(model, inputs)
+            return inputs
     try:
         batch = split.collate(split.rows.fetch(split.batch(0))) if split else None
     except Exception:  # noqa: BLE001  The dry run has reported it.
@@ -41,7 +41,8 @@ def inputs_for(model: PreTrainedModel, split: Split | None) -> dict[str, Any]:
     return {k: x for k, x in batch.items() if k in takes and (needs_labels or k != "labels")}
 
 
-def output_of(model: nn.Module, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+def output_of(model: nn.Module, inputs: Mapping[str, Any]) -> torch.Tensor:
+    """Only the first output. A later one, such as a pooler's, may be of no use to the user."""
     device = next(model.parameters()).device
     given = map_tensors(lambda tensor: tensor.to(device), dict(inputs))
     try:
@@ -49,21 +50,20 @@ def output_of(model: nn.Module, inputs: Mapping[str, Any]) -> list[torch.Tensor]
             torch.default_generator.manual_seed(0)  # some models draw in eval mode too
             result = model.eval()(**given)
     except Exception as error:  # noqa: BLE001  It is reported as the reason.
-        reason = f"{type(error).__name__}: {clipped(str(error), 100)}"
-        raise CannotCheck(f"the model does not run on a trial input: {reason}") from None
+        raise CannotCheck(f"the model does not run on a trial input: {error_text(error)}") from None
     parts = list(result.values()) if isinstance(result, Mapping) else [result]
-    return [x.float().cpu() for x in tensors_in(parts) if x.is_floating_point() and x.numel()]
+    first = next((x for x in tensors_in(parts) if x.is_floating_point() and x.numel()), None)
+    if first is None:
+        raise CannotCheck("the model returns no numbers")
+    return first.float().cpu().nan_to_num(0, 0, 0)
 
 
-def gap_between(ours: list[torch.Tensor], theirs: list[torch.Tensor], exact: bool) -> float | None:
+def gap_between(ours: torch.Tensor, theirs: torch.Tensor, exact: bool) -> float | None:
     """The largest difference, or None if it is rounding."""
-    for first, second in zip(ours, theirs, strict=False):
-        if first.shape != second.shape:
-            continue
-        gap = float((first - second).abs().nan_to_num(0, 0).max())
-        if gap > (_EXACT if exact else _ROUGH) * float(first.abs().nan_to_num(0, 0).max()):
-            return gap
-    return None
+    if ours.shape != theirs.shape:
+        raise CannotCheck(f"they have the shapes {tuple(ours.shape)} and {tuple(theirs.shape)}")
+    gap = float((ours - theirs).abs().max())
+    return gap if gap > (_EXACT if exact else _ROUGH) * float(ours.abs().max()) else None
 
 
 def computes_exactly(model: nn.Module) -> bool:

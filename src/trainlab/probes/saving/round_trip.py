@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from trainlab.adapters.rehearsal import rehearsal
 from trainlab.adapters.splits import Split
 from trainlab.checkpoints import sources
 from trainlab.checkpoints.saved_adapter import active_adapter, has_adapter
-from trainlab.checkpoints.saved_layout import slots_in
+from trainlab.checkpoints.saved_layout import slots_in, tensors_of
 from trainlab.checkpoints.saved_tokenizer import has_tokenizer
 from trainlab.checkpoints.weight_files import StoredWeights, weights_in
 from trainlab.facts.checkpoints import Run
-from trainlab.facts.saving import Base, LayerChange, RoundTrip
+from trainlab.facts.saving import Base, LayerChange, Refusal, RoundTrip
 from trainlab.facts.setup import Tokenizer
 from trainlab.inspection import model_parts
 from trainlab.probes.checkpoint_weights import is_readable
@@ -28,8 +28,7 @@ from trainlab.probes.splits import Surveys
 from trainlab.sandbox.network import offline
 from trainlab.sandbox.tensors import MOST_WEIGHT_BYTES
 from trainlab.skipping import CannotCheck
-from trainlab.source import is_users
-from trainlab.wording import clipped, quoted, size
+from trainlab.wording import error_text, quoted, size
 
 CHECK = "saving and loading"
 _FULL_LOAD = "a full load of the saved model"
@@ -78,79 +77,57 @@ class _Trip:
         self.is_quantised = any(type(x) is not nn.Parameter for x in model.parameters())
         # The sandbox takes back writes to this many bytes of weights.
         self.is_small = self.nbytes <= MOST_WEIGHT_BYTES and not self.is_quantised
-        self.adapter = active_adapter(model) if has_adapter(model) else None
+        self.adapter = model.peft_config[active_adapter(model)] if has_adapter(model) else None
         tokenizer = self.subject.tokenizer
         self.tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
+        self.base_name, self.source = "", None
+        if self.adapter:
+            own_name = vars(self.core).get("name_or_path")
+            self.base_name = str(self.adapter.base_model_name_or_path or own_name or "")
+            self.source = sources.folder_of(self.base_name, self.adapter.revision)
 
     def make(self, has_added_tokens: bool) -> RoundTrip:
-        by_trainer = self.subject.module_to_save() is not None
-        trip = RoundTrip(type(self.core).__name__, by_trainer, self.adapter is not None)
-        if self.adapter and self.core is not model_parts.base_of(self.model):
-            return replace(trip, wrapper=_path_to(self.core, model_parts.base_of(self.model)))
-        source, name = self._find_base()
-        if self.adapter and sources.holds_adapter(name):
-            return replace(trip, base=Base(name, is_adapter=True))
-        tests_tokenizer = self._prepare(has_added_tokens)
+        written = self.subject.module_to_save()
+        trip = RoundTrip(type(self.core).__name__, written is not None, self.adapter is not None)
+        if self.adapter and (wrapper := _path_to(self.core, model_parts.base_of(self.model))):
+            return replace(trip, wrapper=wrapper)
+        if sources.holds_adapter(self.base_name):
+            return replace(trip, base=Base(self.base_name, is_adapter=True))
+        # A tokenizer is slow to save and load, so that of a large model must have been customised.
+        is_customised = has_added_tokens or getattr(self.tokenizer, "chat_template", None)
+        with_tokenizer = bool(self.is_small or is_customised or self.tokenizer is None)
+        self._prepare(with_tokenizer)
         if refusal := saving.refusal_to_save(self.subject, self.model, self.folder):
             return replace(trip, refusal=refusal)
         if not isinstance(self.core, PreTrainedModel):
             return trip
         stored = self._stored()
-        if by_trainer and (stored.prefix or (self.adapter and not stored)):
-            wrapper = _path_to(self.model, self.subject.module_to_save())
-            if wrapper := wrapper or stored.prefix:
-                return replace(trip, wrapper=wrapper)
-        if tests_tokenizer and (by_trainer or self.tokenizer is not None):
-            arguments = self.folder, self.tokenizer, self.core
+        if written is not None and written is not self.model and (stored.prefix or not stored):
+            return replace(trip, wrapper=_path_to(self.model, written))
+        if with_tokenizer and (trip.by_trainer or self.tokenizer is not None):
+            arguments = self.folder, self.tokenizer, self.subject.collate_fn, self.core
             found = self.context.attempt("the saved tokenizer", saved_tokenizer, *arguments)
             trip = replace(trip, tokenizer=found)
-        comparison = self._compare_layers()
-        changes = tuple(filter(self._matters, comparison.changes))
-        trip = replace(trip, layers=changes, arguments=self._excusing_arguments(changes))
-        if self.adapter:
-            found_base = self._compare_base(source, name, comparison, stored)
-            trip = replace(trip, base=found_base, ties=tuple(ties.ties_under_adapter(comparison)))
-        else:
-            generation = tuple(loading.generation_changes(self.core, self.folder))
-            found_ties = tuple(ties.ties_of_model(comparison, stored))
-            trip = replace(trip, generation=generation, ties=found_ties)
-        if comparison.changes or any(x.loses_weights and not self.adapter for x in trip.ties):
-            return trip
-        return self.context.attempt(_OUTPUTS, self._with_outputs, trip, comparison, source) or trip
+        return self._with_model(trip, stored)
 
-    def _find_base(self) -> tuple[Path | None, str]:
-        """Also point each adapter at its base's folder, or PEFT would ask the Hub about it."""
-        found: tuple[Path | None, str] = None, ""
-        for adapter, config in self.model.peft_config.items() if self.adapter else ():
-            name = config.base_model_name_or_path or self.core.__dict__.get("name_or_path") or ""
-            source = sources.folder_of(str(name), config.revision)
-            config.base_model_name_or_path = str(source or "")
-            if adapter == self.adapter:
-                found = source, str(name)
-        return found
-
-    def _prepare(self, has_added_tokens: bool) -> bool:
-        """Return whether the tokenizer is saved too, which is slow beside the rest."""
+    def _prepare(self, with_tokenizer: bool) -> None:
         self.subject.set_mode(training=False)
+        for config in self.model.peft_config.values() if self.adapter else ():
+            config.base_model_name_or_path = str(self.source or "")  # or PEFT would ask the Hub
+        if not with_tokenizer:
+            saving.leave_out_vocabulary(self.tokenizer)
         if self.is_small:
             saving.nudge_trainable_weights(self.model)
-            return True
+            return
         saving.leave_out_values(self.model, keep_every_key=self.adapter is not None)
-        reason = (
-            "it is quantised" if self.is_quantised else f"it has {size(self.nbytes)} of weights"
-        )
-        self.context.skip(
-            _FULL_LOAD, f"{reason}: names, shapes and sampled values were compared on meta"
-        )
-        if self.tokenizer is None or has_added_tokens or self.tokenizer.chat_template:
-            return True
-        self.tokenizer.save_pretrained = lambda *_, **__: ()
-        return False
+        why = "it is quantised" if self.is_quantised else f"it has {size(self.nbytes)} of weights"
+        compared = "names, shapes and sampled values" if self.source else "names and shapes"
+        self.context.skip(_FULL_LOAD, f"{why}: {compared} were compared on meta")
 
     @property
     def _weights_folder(self) -> Path:
         """PEFT gives an adapter that has a name a folder of its own."""
-        named = self.folder / (self.adapter or "")
+        named = self.folder / (active_adapter(self.model) if self.adapter else "")
         return named if named.is_dir() else self.folder
 
     def _stored(self) -> StoredWeights:
@@ -160,15 +137,33 @@ class _Trip:
             raise CannotCheck("what is saved is not for from_pretrained")
         return stored
 
-    def _compare_layers(self) -> layers.Comparison:
-        config = self.core.config
+    def _with_model(self, trip: RoundTrip, stored: StoredWeights) -> RoundTrip:
         try:
-            config = config if self.adapter else type(config).from_pretrained(self.folder)
-            built = layers.without_weights(self.core, config)
+            built = layers.without_weights(self.core, self._config)
         except Exception as error:  # noqa: BLE001  It is reported as the reason.
-            reason = f"{type(error).__name__}: {clipped(str(error), 100)}"
-            raise CannotCheck(f"its config alone does not build the model: {reason}") from None
-        return layers.Comparison(self.core, built, adapted=self.adapter is not None)
+            reason = f"its config alone does not build the model: {error_text(error)}"
+            raise CannotCheck(reason) from None
+        comparison = layers.Comparison(self.core, built, adapted=trip.adapter)
+        changes = tuple(filter(self._matters, comparison.changes))
+        trip = replace(trip, layers=changes, arguments=layers.excusing_arguments(built, changes))
+        if self.adapter:
+            comparison.settings[:0] = base.config_changes(self.core.config, built.config)
+            found = self.context.attempt(_BASE, self._base, comparison, stored)
+            trip = replace(trip, base=found, ties=tuple(ties.ties_under_adapter(comparison)))
+        else:
+            generation = tuple(loading.generation_changes(self.core, self.folder))
+            found_ties = tuple(ties.ties_of_model(comparison, stored))
+            trip = replace(trip, generation=generation, ties=found_ties)
+        if comparison.changes or any(x.loses_weights and not trip.adapter for x in trip.ties):
+            return trip
+        return self.context.attempt(_OUTPUTS, self._with_outputs, trip, comparison) or trip
+
+    @functools.cached_property
+    def _config(self) -> PretrainedConfig:
+        """The one that the model will be loaded with."""
+        if self.adapter:
+            return base.config_of_base(self.core.config, self.source, self.adapter)
+        return type(self.core.config).from_pretrained(self.folder)
 
     def _matters(self, change: LayerChange) -> bool:
         """Under an adapter, a frozen layer may sit in a wrapper, such as one that casts."""
@@ -178,73 +173,50 @@ class _Trip:
         same = list(change.trained.shapes.values()) == list(change.built.shapes.values())
         return not same or any(weight.requires_grad for weight in layer.parameters())
 
-    def _excusing_arguments(self, changes: tuple[LayerChange, ...]) -> tuple[str, ...]:
-        """In transformers' own classes, an argument only leaves a layer out, such as a pooler."""
-        only_absent = all(change.trained is None for change in changes)
-        excused = is_users(type(self.core)) or only_absent
-        return layers.constructor_arguments(self.core) if excused else ()
-
-    def _compare_base(
-        self, source: Path | None, name: str, comparison: layers.Comparison, stored: StoredWeights
-    ) -> Base | None:
-        if source is None or weights_in(source) is None:
-            absent = f"{quoted(name)} is not on disk, and nothing is downloaded"
-            self.context.skip(_BASE, absent if name else "the adapter's config names none")
-            return None
-        saved = {id(x) for slot in slots_in(self.model, stored) for x in slot.tensors.values()}
-        saved |= {
-            id(x) for key, x in self.model.state_dict(keep_vars=True).items() if key in stored
-        }
-        tokenizer = self.tokenizer if has_tokenizer(self.folder) else None
-        config = self.model.peft_config[self.adapter]
-        found = base.base_against(
-            source, self.core, config, comparison, saved, tokenizer, self.is_small
-        )
-        keeps_stops = (self.folder / "generation_config.json").is_file()
-        return replace(found, name=name, lost_stops=() if keeps_stops else found.lost_stops)
+    def _base(self, comparison: layers.Comparison, stored: StoredWeights) -> Base:
+        if not self.base_name:
+            raise CannotCheck("the adapter's config names none")
+        if self.source is None or (on_disk := weights_in(self.source)) is None:
+            raise CannotCheck(f"{quoted(self.base_name)} is not on disk, and nothing is downloaded")
+        found = Base(self.base_name, is_4bit=getattr(self.core, "is_loaded_in_4bit", False))
+        if self.tokenizer is not None and has_tokenizer(self.folder):
+            rows = base.table_rows(self.source, self.core, len(self.tokenizer))
+            found = replace(found, table_rows=rows)
+        if not (self.folder / "generation_config.json").is_file():
+            found = base.with_stops(found, self.source, self.core, self.tokenizer)
+        # PEFT saves a resized table under the model's own name for it.
+        saved = {id(x) for key, x in tensors_of(self.model).items() if key in stored}
+        saved |= {id(x) for slot in slots_in(self.model, stored) for x in slot.tensors.values()}
+        added = None if self.is_small else list(getattr(self.tokenizer, "added_tokens_decoder", ()))
+        return base.with_weights(found, on_disk, comparison, saved, self.adapter, added)
 
     @functools.cached_property
     def _inputs(self) -> dict[str, Any]:
         return outputs.inputs_for(self.core, self.split)
 
-    def _with_outputs(
-        self, trip: RoundTrip, comparison: layers.Comparison, source: Path | None
-    ) -> RoundTrip:
-        exact = outputs.computes_exactly(self.model)
-        if comparison.settings:
-            ours = outputs.output_of(self.core, self._inputs)
-            theirs = outputs.output_of(comparison.with_trained_weights(), self._inputs)
-            if gap := outputs.gap_between(ours, theirs, exact):
-                settings = tuple(comparison.settings)
-                return replace(trip, settings=settings, output_gap=gap, outputs_compared=True)
-        if not self.is_small or not self._can_load(trip):
+    def _with_outputs(self, trip: RoundTrip, comparison: layers.Comparison) -> RoundTrip:
+        if comparison.settings or (trip.base and trip.base.drawn):
+            trip = loading.with_borrowed_weights(trip, self.model, comparison, self._inputs)
+        if trip.output_gap or not self.is_small or (self.adapter and not trip.base):
             return trip
+        if self.adapter and (base.changes_its_base(self.adapter) or not self._is_plainly_active()):
+            raise CannotCheck("this adapter is merged, combined, or rewrites its base")
         try:
-            if source:
-                loaded = loading.load_adapter(self.model, self.core, source, self._weights_folder)
+            if self.source:
+                folder = self._weights_folder
+                loaded = loading.load_adapter(self.model, self.source, self._config, folder)
             else:
                 loaded = loading.load_model(self.core, self.folder)
         except Exception as error:  # noqa: BLE001  It is the finding.
-            return replace(trip, refusal=saving.refusal_of("loading", error))
-        differing = loading.differing_tensors(self.core, model_parts.base_of(loaded))
-        ours, theirs = (outputs.output_of(x, self._inputs) for x in (self.model, loaded))
-        exact = exact and next(self.model.parameters()).device.type == "cpu"
-        gap = outputs.gap_between(ours, theirs, exact)
-        trip = replace(trip, differing=differing, output_gap=gap, outputs_compared=True)
-        if gap is None and any(tie.kind == "adapted" for tie in trip.ties):
-            merged = outputs.output_of(loaded.merge_and_unload(), self._inputs)
-            if exact and not outputs.gap_between(theirs, merged, exact):
-                return replace(trip, ties=())
-        return trip
+            return replace(trip, refusal=Refusal("loading", error_text(error, 400)))
+        return loading.with_loaded(trip, self.model, loaded, self._inputs)
 
-    def _can_load(self, trip: RoundTrip) -> bool:
-        if not self.adapter:
-            return True
-        # These are converted, or activated again, by a call that only the user knows.
-        is_special = base.changes_its_base(self.model.peft_config[self.adapter])
-        active = self.model.active_adapters
-        is_alone = len(active() if callable(active) else active) == 1
-        return trip.base is not None and is_alone and not is_special
+    def _is_plainly_active(self) -> bool:
+        """Whether the model runs with one adapter, unmerged, as the loaded one will."""
+        adapted = (x for x in self.core.modules() if hasattr(x, "base_layer"))
+        return all(
+            len(x.active_adapters) == 1 and not (x.merged or x.disable_adapters) for x in adapted
+        )
 
 
 def _innermost(model: nn.Module) -> Any:

@@ -2,7 +2,7 @@
 
 import collections
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from trainlab.facts.saving import Refusal
 from trainlab.probes.saving.layers import shared_names
 from trainlab.skipping import CannotCheck
 from trainlab.tracing.failures import is_out_of_memory
-from trainlab.wording import clipped
+from trainlab.wording import error_text
 
 _NUDGE = 0.02
 
@@ -44,22 +44,23 @@ def leave_out_values(model: nn.Module, keep_every_key: bool) -> None:
     model._register_state_dict_hook(shrink)
 
 
+def leave_out_vocabulary(tokenizer: Any) -> None:
+    """Make the tokenizer save one empty file, which shows that it was asked to."""
+    tokenizer.save_pretrained = lambda to, **_: Path(to, "tokenizer_config.json").touch()
+
+
 def refusal_to_save(subject: Subject, model: nn.Module, folder: Path) -> Refusal | None:
     try:
         subject.save(folder)
     except Exception as error:  # noqa: BLE001  It is the finding.
         if is_out_of_memory(error) or (isinstance(error, OSError) and error.errno):
-            raise CannotCheck(f"saving failed: {clipped(str(error), 100)}") from None
+            raise CannotCheck(f"saving failed: {error_text(error)}") from None
         sandbox.refuse_if_caused_by_sandbox(error)
         if _generation_config_refuses(model, folder):
-            return refusal_of("saving", error, of_generation_config=True)
+            return Refusal("saving", error_text(error, 400), of_generation_config=True)
         named = (group for group in shared_names(model) if all(x in str(error) for x in group))
-        return refusal_of("saving", error, shared=tuple(next(named, ())))
+        return Refusal("saving", error_text(error, 400), shared=tuple(next(named, ())))
     return None
-
-
-def refusal_of(stage: Literal["saving", "loading"], error: Exception, **causes: Any) -> Refusal:
-    return Refusal(stage, f"{type(error).__name__}: {clipped(str(error), 400)}", **causes)
 
 
 def _generation_config_refuses(model: nn.Module, folder: Path) -> bool:

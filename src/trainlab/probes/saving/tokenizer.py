@@ -4,29 +4,42 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from trainlab.checkpoints import sources
 from trainlab.checkpoints.saved_tokenizer import has_tokenizer
 from trainlab.facts.saving import SavedTokenizer, Setting
 from trainlab.skipping import CannotCheck
-from trainlab.wording import clipped, quoted
+from trainlab.wording import error_text, quoted
 
 _TEXT = "The Café's 2 cats,  asleep.\nOK?"
-_SPECIAL = ("bos_token", "eos_token", "pad_token")
+_SPECIAL = ("bos_token", "eos_token")
 
 
-def saved_tokenizer(folder: Path, tokenizer: Any, model: PreTrainedModel) -> SavedTokenizer | None:
+def saved_tokenizer(
+    folder: Path, tokenizer: Any, collator: object, model: PreTrainedModel
+) -> SavedTokenizer | None:
     """None if there is nothing to compare."""
-    if has_tokenizer(folder):
-        if tokenizer is None:
-            return None
-        loaded = _load(tokenizer, folder)
-        # A processor saves its own template in place of its tokenizer's.
-        has_processor = any(folder.glob("*processor_config.json"))
-        template = () if has_processor else _template(tokenizer, loaded)
-        settings = (*template, *_settings(tokenizer, loaded))
-        return SavedTokenizer(True, _lost_tokens(tokenizer, loaded), settings)
+    if not has_tokenizer(folder):
+        return _unsaved(tokenizer, model)
+    collators = getattr(collator, "tokenizer", None)
+    used = [x for x in (tokenizer, collators) if isinstance(x, PreTrainedTokenizerBase)]
+    if not used:
+        return None
+    loaded = _load(used[0], folder)
+    # A processor saves its own template in place of its tokenizer's.
+    has_processor = any(folder.glob("*processor_config.json"))
+    for trained in used:
+        lost = _lost_tokens(trained, loaded)
+        settings = () if has_processor else _template(trained, loaded)
+        if trained is used[0]:  # a collator's only pads, so how it encodes does not matter
+            settings += tuple(_settings(trained, loaded))
+        if lost or settings:
+            return SavedTokenizer(True, trained is not used[0], lost, settings)
+    return SavedTokenizer(True)
+
+
+def _unsaved(tokenizer: Any, model: PreTrainedModel) -> SavedTokenizer | None:
     stock = sources.vocab_size_in(sources.folder_of(model.config.name_or_path))
     rows = getattr(model.config.get_text_config(), "vocab_size", None)
     grown = (rows, stock) if rows and stock and rows > stock else None
@@ -37,15 +50,14 @@ def saved_tokenizer(folder: Path, tokenizer: Any, model: PreTrainedModel) -> Sav
         return SavedTokenizer(False, grown_table=grown) if grown and not is_padding else None
     loaded = _load(tokenizer, source)
     lost = _lost_tokens(tokenizer, loaded)
-    return SavedTokenizer(False, lost, _template(tokenizer, loaded), grown if lost else None)
+    return SavedTokenizer(False, False, lost, _template(tokenizer, loaded), grown if lost else None)
 
 
 def _load(tokenizer: Any, folder: Path) -> Any:
     try:
         return type(tokenizer).from_pretrained(folder)
     except Exception as error:  # noqa: BLE001  It is reported as the reason.
-        reason = f"{type(error).__name__}: {clipped(str(error), 100)}"
-        raise CannotCheck(f"it does not load: {reason}") from None
+        raise CannotCheck(f"it does not load: {error_text(error)}") from None
 
 
 def _lost_tokens(trained: Any, loaded: Any) -> tuple[str, ...]:

@@ -9,12 +9,13 @@ from trainlab.finding import Finding
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import counted, listed, quoted
 
-AFTER = ("saving.model",)
+AFTER = ("saving.outputs",)
 
 BASE_CHANGED_IN_MEMORY = Code("base-changed-in-memory")
 ADAPTER_BASE_UNUSABLE = Code("adapter-base-unusable")
 TABLE_RESIZED_UNDER_ADAPTER = Code("table-resized-under-adapter")
 STOP_TOKENS_NOT_SAVED = Code("stop-tokens-not-saved")
+STATISTICS_NOT_SAVED = Code("statistics-not-saved")
 MERGE_INTO_QUANTISED = Code("merge-into-quantised")
 
 
@@ -115,16 +116,36 @@ def table_fits(facts: Facts) -> Iterator[Finding]:
 @rule("the adapter's base stops on the tokens that the model in memory does", needs=_base)
 def stops_kept(facts: Facts) -> Iterator[Finding]:
     if (base := _base(facts)) and base.lost_stops:
+        lost = f"id {listed(base.lost_stops)}"
+        stops = [*base.stops, *base.lost_stops]
         yield finding(
-            "note",
+            "warning" if base.turn_end else "note",
             STOP_TOKENS_NOT_SAVED,
-            f"generation stops at id {listed(base.lost_stops)} only until the adapter is reloaded",
-            "No generation_config is saved with an adapter, and that of the base stops at "
-            f"{listed(base.stops) or 'no id'}.",
+            f"generation stops at {quoted(base.turn_end) if base.turn_end else lost} only until "
+            "the adapter is reloaded",
+            "No generation_config is saved with an adapter, and that of the base has "
+            f"eos_token_id={list(base.stops)}.",
+            "The chat template writes none of those, so the loaded model never stops."
+            if base.turn_end
+            else None,
             fix=Edit(
-                f"After loading, pass eos_token_id={[*base.stops, *base.lost_stops]} to "
-                "generate(), or set it in generation_config before you save a merged model."
+                f"After loading, pass eos_token_id={stops} to generate(). Or set it in the base's "
+                "generation_config, save the base, and train on the model loaded from there."
             ),
+        )
+
+
+@rule("the adapter's file holds the statistics that training changes", needs=_base)
+def statistics_kept(facts: Facts) -> Iterator[Finding]:
+    if (base := _base(facts)) and base.statistics:
+        # In a hand-written loop, these layers may be held in eval mode.
+        yield finding(
+            "warning" if facts.loop == "trainer" else "note",
+            STATISTICS_NOT_SAVED,
+            f"the running statistics of {listed(base.statistics, 2)} are not in the saved adapter",
+            "BatchNorm updates them in train mode, also when its weights are frozen. The loaded "
+            "model has the base's, which the adapter was not trained with.",
+            fix=Edit("Name these layers in the adapter's modules_to_save."),
         )
 
 

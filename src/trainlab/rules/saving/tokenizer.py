@@ -32,14 +32,15 @@ def tokenizer_kept(facts: Facts) -> Iterator[Finding]:
         return
     name = facts.names.tokenizer
     if tokenizer.saved:
+        name = f"{facts.names.collate_fn}.tokenizer" if tokenizer.of_collator else name
         yield finding(
             "warning",
             LOADED_TOKENIZER_DIFFERS,
             f"the saved tokenizer does not load as {name} is now",
             *losses,
             fix=Edit(
-                "Give the trainer this very tokenizer. Pass its settings to from_pretrained, "
-                "since some that are set on the object are not saved."
+                "Give the trainer this very tokenizer as processing_class. Pass its settings to "
+                "from_pretrained, since some that are set on the object are not saved."
             ),
         )
         return

@@ -8,7 +8,7 @@ from trainlab.finding import Finding
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import counted, listed
 
-AFTER = ("saving.model",)
+AFTER = ("saving.outputs",)
 
 SAVED_WEIGHTS_DO_NOT_FIT = Code("saved-weights-do-not-fit")
 ADAPTER_FILE_INCOMPLETE = Code("adapter-file-incomplete")

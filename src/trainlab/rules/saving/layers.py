@@ -1,70 +1,19 @@
-"""The model can be saved, and comes back with the same layers, weights and outputs."""
+"""The loaded model has the layers and the ties of the trained one."""
 
 from collections.abc import Iterator
 
 from trainlab.edits import settings
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
-from trainlab.facts.saving import LayerChange, Refusal, RoundTrip, Tie
+from trainlab.facts.saving import LayerChange, RoundTrip, Tie
 from trainlab.finding import Finding
 from trainlab.rules.rule import Code, finding, rule
-from trainlab.wording import counted, listed, quoted
+from trainlab.wording import counted, listed
 
-SAVING_FAILS = Code("saving-fails")
-SAVED_THROUGH_WRAPPER = Code("saved-through-wrapper")
+AFTER = ("saving.writing",)
+
 LAYER_LOST_ON_LOAD = Code("layer-lost-on-load")
 TIE_LOST_ON_LOAD = Code("tie-lost-on-load")
-LOADED_MODEL_DIFFERS = Code("loaded-model-differs")
-
-
-@rule("the model can be saved", needs=lambda facts: facts.round_trip)
-def saves(facts: Facts) -> Iterator[Finding]:
-    if not (trip := facts.round_trip):
-        return
-    if trip.refusal and trip.refusal.stage == "saving":
-        yield _cannot_save(facts, trip.refusal)
-    if trip.wrapper:
-        yield _wrapped(facts, trip)
-
-
-def _cannot_save(facts: Facts, refusal: Refusal) -> Finding:
-    model, message, fix = facts.names.model, "saving the model raises", None
-    if refusal.of_generation_config:
-        message = f"{model}.generation_config cannot be saved, so saving the model raises"
-        fix = Edit(
-            "Make its settings agree: temperature, top_p and top_k need do_sample=True. "
-            "Or pass them to generate() instead."
-        )
-    elif refusal.shared:
-        message = f"{listed(refusal.shared)} are one tensor, so saving the model raises"
-        fix = Edit(
-            "Declare the tie in _tied_weights_keys of a PreTrainedModel, or keep the layer under "
-            "one name. For a plain module, override the Trainer's _save to call torch.save."
-        )
-    when = "The run ends at its first checkpoint." if refusal.during_run else None
-    severity = "error" if refusal.during_run else "warning"
-    return finding(severity, SAVING_FAILS, message, refusal.text, when, fix=fix)
-
-
-def _wrapped(facts: Facts, trip: RoundTrip) -> Finding:
-    advice = "Give the Trainer the bare model. torch_compile=True in its arguments compiles it."
-    if "base_model" in trip.wrapper:
-        advice = (
-            "Call get_peft_model once, and not on a model that has an adapter. Merge or unload "
-            "the first adapter, or use add_adapter."
-        )
-    elif not trip.by_trainer:
-        advice = "Add the adapter to the bare model, and wrap or compile it afterwards."
-    return finding(
-        "warning",
-        SAVED_THROUGH_WRAPPER,
-        f"the model is saved through a wrapper, which puts {quoted(trip.wrapper)} into its keys",
-        "The adapter's weights are not saved under the names that loading looks for, so it comes "
-        "back untrained."
-        if trip.adapter
-        else "from_pretrained matches none of these keys, and initialises every weight at random.",
-        fix=Edit(advice),
-    )
 
 
 @rule(
@@ -110,7 +59,7 @@ def _layer_story(trip: RoundTrip, change: LayerChange) -> tuple[str, str, str]:
             f"{path} was removed from the model, and {loader} builds it again",
             "The config still calls for it, so the loaded model has a layer that was not trained "
             "with the rest" + ("." if trip.adapter else ", with new random weights."),
-            f"Make the config agree, as with num_hidden_layers. Or: {subclass}",
+            f"Make the config agree, as with num_hidden_layers. Otherwise, subclass {trip.loader}.",
         )
     weights = counted(len(change.trained.shapes), "saved tensor")
     if change.trained.kind.startswith("PEFT"):
@@ -123,7 +72,8 @@ def _layer_story(trip: RoundTrip, change: LayerChange) -> tuple[str, str, str]:
         return (
             f"{path} was added to the model, and {loader} has no place for it",
             f"Loading discards its {weights} as unexpected.",
-            f"If it is a layer of the config's, raise their number there. Or: {subclass}",
+            f"If it is a layer of the config's, raise their number there. Otherwise, add it in "
+            f"the __init__ of a subclass of {trip.loader}.",
         )
     return (
         f"{path} is a {change.trained.kind} with {listed(change.trained.shapes, 2)}, and "
@@ -181,64 +131,4 @@ def _tie_story(facts: Facts, tie: Tie) -> tuple[str, str, Edit]:
             f"Move {tie.name.rpartition('.')[2]!r} from target_modules to modules_to_save, or "
             "train new tokens with trainable_token_indices."
         ),
-    )
-
-
-@rule(
-    "the loaded model gives the outputs of the trained one",
-    needs=lambda facts: facts.round_trip,
-    shown=lambda facts: facts.round_trip and facts.round_trip.outputs_compared,
-)
-def same_outputs(facts: Facts) -> Iterator[Finding]:
-    if not (trip := facts.round_trip):
-        return
-    if trip.refusal and trip.refusal.stage == "loading":
-        message = f"the saved model does not load with {trip.loader}.from_pretrained"
-        yield finding("warning", LOADED_MODEL_DIFFERS, message, trip.refusal.text)
-    elif trip.output_gap:
-        yield _other_outputs(trip, f"differ by up to {trip.output_gap:.2g}")
-    elif trip.generation:
-        first = trip.generation[0]
-        message = (
-            f"generation_config.{first.name} is {first.trained}, and {first.loaded} once loaded"
-        )
-        yield finding("note", LOADED_MODEL_DIFFERS, message)
-
-
-def _other_outputs(trip: RoundTrip, differ: str) -> Finding:
-    if trip.settings:
-        first, *others = trip.settings
-        return finding(
-            "warning",
-            LOADED_MODEL_DIFFERS,
-            f"{first.name} is {first.trained} in memory, and {first.loaded} after saving and "
-            "loading",
-            f"It also differs at {listed((x.name for x in others), 3)}." if others else None,
-            "from_pretrained builds the model from its config. What is set on the object is lost, "
-            "and a config that was edited afterwards takes effect only then.",
-            f"With the same weights, the outputs {differ}.",
-            fix=Edit(
-                "Pass the setting to from_pretrained, so that the model is built with it. Or make "
-                f"the change in the __init__ of a subclass of {trip.loader}, and load that class."
-            ),
-        )
-    if trip.differing:
-        return finding(
-            "warning",
-            LOADED_MODEL_DIFFERS,
-            f"saving and loading does not bring back the values of {listed(trip.differing, 3)}",
-            f"The outputs then {differ}.",
-            "They are not in the saved file, or are initialised again after they are loaded.",
-            fix=Edit(
-                "Name their modules in the adapter's modules_to_save."
-                if trip.adapter
-                else "Look at what state_dict, the saving code and _init_weights do with them."
-            ),
-        )
-    return finding(
-        "warning",
-        LOADED_MODEL_DIFFERS,
-        f"after saving and loading, the model's outputs {differ}",
-        "Its weights come back the same, so something else was changed in memory and is not "
-        "saved, such as a buffer or an adapter's scaling.",
     )
