@@ -43,12 +43,22 @@ def test_an_adapter_on_a_tied_head(faulty):
     return kit.language_trainer(lora(llama(tie_word_embeddings=faulty), target_modules=["lm_head"]))
 
 
-@twins("table-resized-under-adapter", "128 rows", "resize_token_embeddings(128)")
-def test_a_table_that_is_padded_under_an_adapter(faulty):
+@twins("table-resized-under-adapter", "builds 128", f"resize_token_embeddings({kit.SIZE})")
+def test_a_table_that_is_shrunk_to_the_tokenizer(faulty):
+    model = llama(vocab_size=128)
+    model.resize_token_embeddings(kit.SIZE if faulty else None)
+    return kit.language_trainer(lora(model))
+
+
+@both_sizes
+@pytest.mark.parametrize("multiple", [None, 128])
+def test_a_table_that_is_grown_and_maybe_padded(multiple):
     words, model = kit.tokenizer(), llama()
     words.add_tokens(["zolpratin"])
-    model.resize_token_embeddings(128 if faulty else len(words), mean_resizing=False)
-    return kit.language_trainer(lora(model), words=words)
+    model.resize_token_embeddings(len(words), multiple, mean_resizing=False)
+    report = trainlab.check(model=lora(model), tokenizer=words)
+    noted = [x.severity for x in report.findings if x.code == "table-resized-under-adapter"]
+    assert (kit.codes(report), noted) == ([], ["note"] if multiple else [])
 
 
 @twins("saved-through-wrapper", "'base_model.model.'", "get_peft_model once")

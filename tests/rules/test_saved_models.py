@@ -11,9 +11,10 @@ from rules.test_round_trip import deep_head, llama, resize_head
 import trainlab
 
 
-def alarm(folder):
+def alarm(folder, code=None):
+    """The text of the only alarm, which has this code. Empty if there is none."""
     alarms = kit.alarms(trainlab.check(run_dir=folder))
-    assert len(alarms) <= 1, alarms
+    assert [finding.code for finding in alarms] in ([], [code]), alarms
     return str(alarms[0]) if alarms else ""
 
 
@@ -24,7 +25,7 @@ def edit(file, **changes):
 @pytest.mark.parametrize(("rows", "fires"), [(30524, True), (30522, False), (30528, False)])
 def test_a_grown_table_with_no_tokenizer(tmp_path, rows, fires):
     kit.bert(vocab_size=rows).save_pretrained(tmp_path)
-    assert ("tokenizer-not-saved" in alarm(tmp_path)) == fires
+    assert bool(alarm(tmp_path, "tokenizer-not-saved")) == fires
     kit.tokenizer().save_pretrained(tmp_path)
     assert not alarm(tmp_path)
 
@@ -34,7 +35,7 @@ def test_a_tokenizer_that_is_larger_than_the_table(tmp_path):
     words.add_tokens(["zolpratin"])
     words.save_pretrained(tmp_path)
     kit.bert().save_pretrained(tmp_path)
-    assert "These have no row: 'zolpratin'" in alarm(tmp_path)
+    assert "These have no row: 'zolpratin'" in alarm(tmp_path, "saved-tokenizer-too-large")
 
 
 CHANGES = {
@@ -49,7 +50,7 @@ def test_weights_that_do_not_fit_the_class(tmp_path, phrase):
     model = kit.bert()
     CHANGES[phrase](model)
     model.save_pretrained(tmp_path)
-    assert phrase in alarm(tmp_path)
+    assert phrase in alarm(tmp_path, "saved-weights-do-not-fit")
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,8 @@ def test_stop_tokens_against_the_template(tmp_path, eos):
     words = chat_kit.tokenizer(eos_token=eos)
     words.save_pretrained(tmp_path)
     chat_kit.llama(words).save_pretrained(tmp_path)
-    assert ("ends a turn with '<|im_end|>' (id 4)" in alarm(tmp_path)) == (eos == chat_kit.TEXT_END)
+    text = alarm(tmp_path, "saved-stop-tokens-miss-turn-end")
+    assert ("ends a turn with '<|im_end|>' (id 4)" in text) == (eos == chat_kit.TEXT_END)
 
 
 @pytest.fixture
@@ -106,14 +108,14 @@ def test_an_adapter_file_that_is_not_whole(adapter, phrase):
     file = adapter / "adapter_model.safetensors"
     state = {key: x.clone() for key, x in safetensors.torch.load_file(file).items()}
     safetensors.torch.save_file(DAMAGE[phrase](state), file)
-    assert phrase in alarm(adapter)
+    assert phrase in alarm(adapter, "adapter-file-incomplete")
 
 
 def test_an_adapters_base(adapter):
     file = adapter / "adapter_config.json"
     edit(file, base_model_name_or_path=str(adapter / "gone"))
-    assert "does not exist" in alarm(adapter)
+    assert "does not exist" in alarm(adapter, "adapter-base-unusable")
     edit(file, base_model_name_or_path=str(adapter))
-    assert "is itself an adapter" in alarm(adapter)
+    assert "is itself an adapter" in alarm(adapter, "adapter-base-unusable")
     edit(file, base_model_name_or_path="somebody/on-the-hub")
     assert not alarm(adapter)

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from trainlab.checkpoints.saved_layout import tensors_of
 from trainlab.facts.saving import Layer, LayerChange, Setting
 from trainlab.inspection.model_parts import unwrapped
 from trainlab.source import is_users
@@ -78,6 +77,7 @@ class Comparison:
         self.tensors: dict[str, torch.Tensor] = {}  # the trained model's, by the built one's names
         self.wrappers: dict[str, nn.Module] = {}  # PEFT's, by path
         self._quantised: dict[str, nn.Module] = {}
+        self._built_layers: dict[str, nn.Module] = {}  # that are like the trained ones
         self._adapted, self._is_quantised = adapted, getattr(trained, "is_quantized", False)
         self._compare("", trained, built)
 
@@ -87,16 +87,14 @@ class Comparison:
         The tensors named in `blank` are zeros instead.
         """
         built, device = self.built, next(iter(self.tensors.values())).device
-        parameters = dict(built.named_parameters(remove_duplicate=False))
-        for name, tensor in tensors_of(built).items():
-            path, _, attribute = name.rpartition(".")
-            owner, ours = built.get_submodule(path), self.tensors.get(name)
-            if name in blank and ours is not None:
-                ours = torch.zeros_like(ours)
-            if name in parameters:
-                owner._parameters[attribute] = ours  # type: ignore[assignment]
-            else:
-                owner._buffers[attribute] = tensor.to(device) if ours is None else ours
+        for path, layer in self._built_layers.items():
+            for tensors in (layer._parameters, layer._buffers):
+                for key, own in tensors.items():
+                    name = _joined(path, key)
+                    lent: Any = self.tensors.get(name)
+                    if lent is None and own is not None:
+                        lent = own.to(device)
+                    tensors[key] = torch.zeros_like(lent) if name in blank else lent
         for path, layer in (self._quantised | self.wrappers).items():
             parent, _, name = path.rpartition(".")
             setattr(built.get_submodule(parent), name, layer)
@@ -114,6 +112,7 @@ class Comparison:
         elif not _is_like(trained, built):
             self._note_change(path, trained, built)
         else:
+            self._built_layers[path] = built
             self.tensors |= {_joined(path, k): x for k, x in _own_tensors(trained).items()}
             self.settings += _settings(path, trained, built)
             for name in {**trained._modules, **built._modules}:

@@ -67,7 +67,4 @@ def gap_between(ours: torch.Tensor, theirs: torch.Tensor, exact: bool) -> float 
 
 
 def computes_exactly(model: nn.Module) -> bool:
-    """Whether it runs in full precision. accelerate leaves an autocast on a model it prepared."""
-    dtypes = {weight.dtype for weight in model.parameters()}
-    autocasts = any("_original_forward" in vars(module) for module in model.modules())
-    return dtypes <= {torch.float32, torch.float64} and not autocasts
+    return {weight.dtype for weight in model.parameters()} <= {torch.float32, torch.float64}

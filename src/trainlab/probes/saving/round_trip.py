@@ -111,7 +111,10 @@ class _Trip:
         return self._with_model(trip, stored)
 
     def _prepare(self, with_tokenizer: bool) -> None:
+        # A run adds its special tokens to the config. Its autocast is no part of the model.
+        forward = vars(self.model).get("_original_forward", self.model.forward)
         self.subject.set_mode(training=False)
+        self.model.forward = forward
         for config in self.model.peft_config.values() if self.adapter else ():
             config.base_model_name_or_path = str(self.source or "")  # or PEFT would ask the Hub
         if not with_tokenizer:

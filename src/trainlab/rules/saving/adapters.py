@@ -98,8 +98,9 @@ def _base_is_adapter(name: str) -> Finding:
 def table_fits(facts: Facts) -> Iterator[Finding]:
     if (base := _base(facts)) and base.table_rows:
         trained, loaded = base.table_rows
+        # Whoever pads a table means to, and pads it again. Shrinking it is an accident.
         yield finding(
-            "warning",
+            "note" if trained > loaded else "warning",
             TABLE_RESIZED_UNDER_ADAPTER,
             f"the token table was resized to {trained:,} rows, and loading the adapter builds "
             f"{loaded:,}",
