@@ -7,7 +7,7 @@ import abc
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
@@ -219,6 +219,15 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def take_step(self, batch: object, training: bool) -> object:
         """Run one step and return its result. The step may make its own backward pass."""
+
+    @property
+    def accumulated_batches(self) -> int:
+        """How many batches the library accumulates for one optimizer step."""
+        return 1
+
+    def take_accumulated_step(self, batches: Sequence[object]) -> object:
+        """Take a training step on the first of these batches, which make one optimizer step."""
+        return self.take_step(batches[0], training=True)
 
     def loss_in(self, result: object) -> torch.Tensor | None:
         """Find the loss in what `take_step` returned."""

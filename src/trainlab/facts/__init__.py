@@ -16,7 +16,7 @@ from trainlab.facts.evaluation import Evaluation, Noise, References
 from trainlab.facts.learning import Learning
 from trainlab.facts.objectives import Objective
 from trainlab.facts.saving import RoundTrip
-from trainlab.facts.setup import Model, Names, OptimizerSetup, Tokenizer, Training
+from trainlab.facts.setup import Model, Names, OptimizerSetup, Tokenizer, Training, UntrainedRow
 from trainlab.facts.timeline import Timeline
 from trainlab.facts.trace import DryRun, Failure, Trace
 from trainlab.facts.trial import Trial
@@ -40,6 +40,7 @@ class Facts:
     absent_keys: tuple[AbsentKey, ...] = ()
     dry_runs: tuple[DryRun, ...] = ()
     tables: tuple[TableUse, ...] = ()
+    untrained_rows: tuple[UntrainedRow, ...] | None = None
     contents: Contents | None = None
     dependence: Dependence | None = None
     chat: Chat | None = None

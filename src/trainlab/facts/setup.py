@@ -106,6 +106,7 @@ class Tokenizer:
     base_size: int  # before tokens were added
     added: Mapping[int, str] = field(default_factory=dict)  # ids past `base_size`
     special: frozenset[int] = frozenset()
+    markers: Mapping[int, str] = field(default_factory=dict)  # every added or special token
     pad_id: int | None = None
     pad: str | None = None
     eos_id: int | None = None
@@ -113,6 +114,16 @@ class Tokenizer:
     unknown_id: int | None = None
     pads_left: bool = False
     masks: bool = True  # it makes an attention mask
+
+
+@dataclass(frozen=True)
+class UntrainedRow:
+    """A frozen row of a special token, as it is left when no training has met that token."""
+
+    id: int
+    table: str
+    is_zero: bool
+    twins: int  # the other special or spare rows that it cannot be told from
 
 
 @dataclass(frozen=True)
@@ -132,6 +143,9 @@ class Training:
     silences_metrics: bool = False  # it has `compute_metrics`, and `prediction_loss_only`
     aligns_tokens: bool = False  # `train()` copies the tokenizer's special ids into the config
     custom_loss: bool = False  # the user wrote `compute_loss`
+    has_loss_function: bool = False  # it was given a `compute_loss_func`
+    declares_scaling: bool = False  # it sets `loss_is_scaled_for_ga`
+    sets_cache: bool = False  # its arguments have `use_cache`
     loss_defined_at: Line | None = None  # each of these only if the user wrote it
     metrics_defined_at: Line | None = None
     preprocess_defined_at: Line | None = None

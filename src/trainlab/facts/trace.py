@@ -246,12 +246,22 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Prompts:
+    """A batch that `generate` gave to a decoder-only model."""
+
+    count: int
+    right_padded: int
+    line: Line | None = None
+
+
+@dataclass(frozen=True)
 class Trace:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # what the model was called with
     model_calls: int = 0
     called_at: Line | None = None  # the first of those calls, if the user's own line makes it
     returns_tensor: bool = False  # the model's output is one bare tensor
     masked: Mapping[str, bool] = field(default_factory=dict)  # a transformer got these ids' mask
+    prompts: Prompts | None = None  # the first that end in padding, or else the last
     lookups: tuple[Lookup, ...] = ()
     first_layers: tuple[FirstLayer, ...] = ()
     left_to_right: bool = False  # its one run of tokens meets a causal mask, or one forward RNN
@@ -305,6 +315,11 @@ class DryRun:
     step: int | None = None  # set if it was no rehearsal, but this step of a real run
     fails_on_missing: bool = False  # its failure goes with its rows that hold NaN or None
     trace: Trace = field(default_factory=Trace)
+
+    def grid(self, field: str | None) -> np.ndarray | None:
+        """The values of a field that holds a run of whole numbers for each row."""
+        array = self.batch.get(field or "")
+        return array.values if array and len(array.shape) == 2 and not array.is_float else None
 
     @property
     def token_tables(self) -> dict[str, int]:

@@ -183,6 +183,7 @@ def describe_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
         base_size=base,
         added={id_: text for id_, text in added.items() if id_ >= base},
         special=frozenset(tokenizer.all_special_ids),
+        markers=added,
         pad_id=tokenizer.pad_token_id,
         pad=tokenizer.pad_token,
         eos_id=tokenizer.eos_token_id,

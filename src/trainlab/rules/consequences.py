@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainlab.finding import Finding
+from trainlab.rules.batching.padding import PADDING_CHANGES_ROW
 from trainlab.rules.data.classes import CLASSES_RENUMBERED
 from trainlab.rules.data.values import INPUTS_NOT_SCALED, SPLITS_PREPARED_DIFFERENTLY
 from trainlab.rules.dependence.inputs import INPUT_IGNORED
@@ -19,7 +20,9 @@ from trainlab.rules.learning.trial_labels import EVAL_LABELS_DISAGREE
 from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RANGE
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
+from trainlab.rules.losses.padding import PADDING_ATTENDED
 from trainlab.rules.optimizers.steps import LEARNING_RATE
+from trainlab.rules.tables.frozen_rows import NEW_TOKEN_ROWS_FROZEN, UNTRAINED_TOKEN_ROWS_FROZEN
 
 # These only guess at a cause, so any fault that bears on training explains them better.
 _SYMPTOMS = {
@@ -37,7 +40,9 @@ _CAUSES = {
     EVAL_LABELS_DISAGREE: (CLASSES_RENUMBERED, SPLITS_PREPARED_DIFFERENTLY),
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
     NON_FINITE_LOSS: (NON_FINITE_DATA,),
+    PADDING_CHANGES_ROW: (PADDING_ATTENDED,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
+    UNTRAINED_TOKEN_ROWS_FROZEN: (NEW_TOKEN_ROWS_FROZEN,),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
     ZERO_GRADIENT: (INPUT_IGNORED,),

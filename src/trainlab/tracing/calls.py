@@ -1,14 +1,18 @@
 """See what the model, and the transformer within it, are called with."""
 
 import inspect
+import sys
 
 import torch
 import transformers
+from transformers import GenerationMixin
 
 from trainlab.adapters.data_parallel import running_share
-from trainlab.facts.trace import Array
-from trainlab.inspection.fields import describe_fields
-from trainlab.source import Line
+from trainlab.facts.trace import Array, Prompts
+from trainlab.inspection.fields import describe_fields, numbers_in
+from trainlab.inspection.model_parts import predicts_next_token
+from trainlab.inspection.stack import Stack
+from trainlab.source import Line, outward
 from trainlab.tracing.provenance import Provenance, is_called_directly, users_site
 from trainlab.tracing.torch_call import Args, Kwargs
 
@@ -23,6 +27,7 @@ class Calls:
         self.inputs: dict[str, Array] = {}
         self.line: Line | None = None
         self.masked: dict[str, bool] = {}
+        self.prompts: Prompts | None = None
         self._provenance = provenance
 
     def hook_into(self, model: torch.nn.Module | None) -> None:
@@ -50,6 +55,7 @@ class Calls:
     def note_mask(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> None:
         takes = inspect.signature(module.forward).parameters
         given = dict(zip(takes, args, strict=False)) | kwargs
+        self._note_prompts(module, given.get("attention_mask"))
         ids = given.get("input_ids")
         if "attention_mask" in takes and isinstance(ids, torch.Tensor):
             origin = self._provenance.of(ids)
@@ -58,3 +64,11 @@ class Calls:
             ):
                 told = any(given.get(name) is not None for name in _SAY_WHERE_ROWS_END)
                 self.masked.setdefault(field, told)
+
+    def _note_prompts(self, module: torch.nn.Module, mask: object) -> None:
+        if (self.prompts and self.prompts.right_padded) or not predicts_next_token(module):
+            return
+        is_generating = Stack(outward(sys._getframe())).calls_of(GenerationMixin.generate)
+        if is_generating and (values := numbers_in(mask)) is not None and values.ndim == 2:
+            site = users_site()
+            self.prompts = Prompts(len(values), int((values[:, -1] == 0).sum()), site and site.line)

@@ -132,6 +132,7 @@ class Tracer(TorchFunctionMode):
             called_at=self._calls.line,
             returns_tensor=self._calls.returns_tensor,
             masked=self._calls.masked,
+            prompts=self._calls.prompts,
             lookups=self._lookups.found(failed=stopped or failure is not None),
             first_layers=tuple(self._first_layers.found.values()),
             left_to_right=self._first_layers.reads_left_to_right,

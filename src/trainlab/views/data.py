@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from trainlab.facts import Facts
+from trainlab.facts.chat import ServedRow
 from trainlab.facts.contents import Contents, SplitContents
 from trainlab.facts.data import BatchText
-from trainlab.views import batch, chart
+from trainlab.views import batch, chart, served
 from trainlab.views.templating import fill, hint, not_run
 from trainlab.wording import field
 
@@ -41,7 +42,12 @@ def render(facts: Facts) -> Markup:
         if facts.data:
             return not_run("The reading of the rows")
         return hint("Pass trainer=, or data= and eval_data=, to see what the data says.")
-    return overview(facts) + lengths(facts.contents)
+    first_row = Markup().join(map(served.render, served_rows(facts)[:1]))
+    return first_row + overview(facts) + lengths(facts.contents)
+
+
+def served_rows(facts: Facts) -> tuple[ServedRow, ...]:
+    return facts.chat.examples if facts.chat else ()
 
 
 def overview(facts: Facts) -> Markup:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import NoReturn
 
@@ -184,6 +184,16 @@ class HuggingFaceTrainer(Subject):
             return trainer.prediction_step(model, batch, True)[0]
         items = trainer._get_num_items_in_batch([batch], trainer.args.device)
         return trainer.training_step(model, batch, items)
+
+    @property
+    def accumulated_batches(self) -> int:
+        return 1 if self.step else int(self.trainer.args.gradient_accumulation_steps)
+
+    def take_accumulated_step(self, batches: Sequence[object]) -> object:
+        trainer = self.trainer
+        trainer.current_gradient_accumulation_steps = len(batches)
+        items = trainer._get_num_items_in_batch(list(batches), trainer.args.device)
+        return trainer.training_step(isolation.model_for_step(trainer), batches[0], items)
 
     def training_loop(self) -> TrainingLoop:
         return plain_loop(self) if self.step else TrainerLoop(self.trainer, self._total_steps)

@@ -1,3 +1,3 @@
 """An objective that compares answers has a signal."""
 
-AFTER = ("chat",)
+AFTER = ("batching",)

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from trainlab.edits import tables
 from trainlab.edits.edit import Edit
-from trainlab.edits.statements import joined
 from trainlab.facts import Facts
 from trainlab.facts.data import Data, TableUse
-from trainlab.facts.setup import Model, Table, Tokenizer
+from trainlab.facts.setup import Tokenizer
 from trainlab.facts.trace import Failure
 from trainlab.finding import Finding
 from trainlab.rules.accounting import bad_index, bad_labels, crash_first
-from trainlab.rules.measurements import FORWARD_PASS, INDICES
-from trainlab.rules.phrases import in_rows, means_to_train
+from trainlab.rules.measurements import INDICES
+from trainlab.rules.phrases import in_rows
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.rules.tables.sizes import growing_own_table, id_range
 from trainlab.wording import counted, listed, quoted
@@ -23,7 +20,6 @@ TOKEN_ID_OUT_OF_RANGE = Code("token-id-out-of-range", view="Embeddings")
 TOKENIZER_MISMATCH = Code("tokenizer-mismatch", view="Embeddings")
 OUTPUT_SIZE_MISMATCH = Code("output-size-mismatch", view="Embeddings")
 TOKENS_WITHOUT_ROWS = Code("tokens-without-rows", view="Embeddings")
-NEW_TOKEN_ROWS_FROZEN = Code("new-token-rows-frozen", view="Embeddings")
 
 # Tables are padded to a round size: T5's by 28 rows, Phi-2's by 905 of 51,200.
 _SPARE_SHARE, _SPARE_ROWS = 0.03, 256
@@ -146,7 +142,7 @@ def _own_tokenizer(checkpoint: str) -> str:
     return f"Tokenize the data again, with AutoTokenizer.from_pretrained({checkpoint!r})."
 
 
-def _has_vocabulary(facts: Facts) -> bool:
+def has_vocabulary(facts: Facts) -> bool:
     return bool(facts.tokenizer and facts.model and facts.model.tokens)
 
 
@@ -181,7 +177,7 @@ def output_size(facts: Facts) -> Iterator[Finding]:
 
 @rule(
     "the tokenizer's size suits the token table",
-    needs=_has_vocabulary,
+    needs=has_vocabulary,
     shown=lambda facts: not too_large_tokens(facts),
 )
 def vocabulary_size(facts: Facts) -> Iterator[Finding]:
@@ -243,52 +239,3 @@ def head_disagrees(facts: Facts) -> dict[str, int]:
         for id_ in use.bad
     )
     return sizes if len(set(sizes.values())) > 1 and (named or beyond_head) else {}
-
-
-@rule(
-    "no new token in the batches that ran has a frozen row",
-    needs=lambda facts: _has_vocabulary(facts) and facts.training_runs and means_to_train(facts),
-    rests_on=FORWARD_PASS.only(lambda facts: facts.tokenizer and facts.tokenizer.added),
-)
-def new_rows(facts: Facts) -> Iterator[Finding]:
-    model, tokenizer = facts.model, facts.tokenizer
-    if not (model and model.tokens and tokenizer and model.trainable) or model.tokens.trainable:
-        return
-    if used := _new_tokens_in_use(facts, model, tokenizer):
-        yield finding(
-            "warning",
-            NEW_TOKEN_ROWS_FROZEN,
-            f"the rows of the new tokens {listed(quoted(tokenizer.added[x]) for x in used)} are "
-            f"frozen in {model.tokens.name}",
-            "They keep the values that resizing gave them, so the model can neither tell these "
-            "tokens apart nor learn to write them.",
-            fix=_training_new_rows(model, model.tokens, tokenizer),
-        )
-
-
-def _training_new_rows(model: Model, table: Table, tokenizer: Tokenizer) -> Edit:
-    """An output layer that is not tied to the table has new rows of its own."""
-    untied_head = None if model.tied else model.head
-    if not model.adapter:
-        ends = ["input", "output"] if untied_head else ["input"]
-        lines = (f"{model.variable}.get_{end}_embeddings().requires_grad_(True)" for end in ends)
-        return Edit("Unfreeze them before the optimizer is made.", joined(*lines))
-    if untied_head:
-        modules = [each.name.rpartition(".")[2] for each in (table, untied_head)]
-        return Edit(f"Add modules_to_save={modules} to the adapter's config.")
-    ids = [id_ for id_ in model.new_tokens if id_ != tokenizer.pad_id]
-    consecutive = len(ids) > 8 and ids == list(range(ids[0], ids[-1] + 1))
-    indices = f"list(range({ids[0]}, {ids[-1] + 1}))" if consecutive else ids
-    return Edit(f"Add trainable_token_indices={indices} to the adapter's config.")
-
-
-def _new_tokens_in_use(facts: Facts, model: Model, tokenizer: Tokenizer) -> list[int]:
-    fields = {use.field for use in facts.tables if use.kind == "token"}
-    seen = [
-        array.values.ravel()
-        for run in facts.training_runs
-        for name, array in run.batch.items()
-        if name in fields and array.values is not None
-    ]
-    used = np.intersect1d(model.new_tokens, np.concatenate(seen)) if seen else np.array([])
-    return [int(id_) for id_ in used if id_ != tokenizer.pad_id]

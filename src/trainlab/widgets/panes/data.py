@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import ipywidgets
 from markupsafe import Markup
 
-from trainlab.views import data
+from trainlab.views import data, served
 from trainlab.widgets import controls
 from trainlab.widgets.pager import Pager
 from trainlab.widgets.panes.pane import Pane, render_or_hint
@@ -31,15 +31,27 @@ class DataPane(Pane):
         self.activity.observe(self._turn_to_first_page, self._choice)
         self.activity.observe(self._draw_rows, self._pager.number)
         choices = controls.row(self._choice, self._pager.widget)
-        return [self.body, self._lengths, self._slider, choices, self._rows]
+        return [*self._build_served(), self.body, self._lengths, self._slider, choices, self._rows]
+
+    def _build_served(self) -> Sequence[ipywidgets.Widget]:
+        self._served, self._example = controls.html(), Pager("example", first=1)
+        count = len(data.served_rows(self.facts))
+        self._example.set_page_count(max(1, count), f"of {count:,}")
+        self.activity.observe(self._draw_served, self._example.number)
+        return [self._served, controls.row(self._example.widget)][:count]
 
     def draw(self) -> None:
         if self.facts.contents is None:
             self.body.value = data.render(self.facts)
             return
         self.body.value = data.overview(self.facts)
+        self._draw_served()
         self._draw_lengths()
         self._draw_rows()
+
+    def _draw_served(self) -> None:
+        if rows := data.served_rows(self.facts):
+            self._served.value = served.render(rows[self._example.number.value - 1])
 
     def _draw_lengths(self) -> None:
         assert self.facts.contents is not None

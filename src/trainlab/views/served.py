@@ -1,0 +1,52 @@
+"""One row as it is trained, beside the same row as it is served."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from trainlab.facts.chat import ServedRow
+from trainlab.facts.data import Token
+from trainlab.views.templating import fill
+
+_CONTEXT = 24  # tokens that are shown at each end of a long stretch
+
+
+class Shown(NamedTuple):
+    """A token, or else a gap of `skipped` tokens."""
+
+    token: Token | None
+    differs: bool = False  # the other side lacks it
+    skipped: int = 0
+
+
+def render(row: ServedRow) -> Markup:
+    ids = ([token.id for token in side] for side in (row.trained, row.served))
+    trained: list[Shown] = []
+    served: list[Shown] = []
+    only_trained = only_served = uncounted = 0
+    for kind, start, end, served_start, served_end in _compared(*ids):
+        left, right = row.trained[start:end], row.served[served_start:served_end]
+        if kind == "equal":
+            uncounted += sum(y.counted and not x.counted for x, y in zip(left, right, strict=True))
+        else:
+            only_trained, only_served = only_trained + len(left), only_served + len(right)
+        trained += _shortened(left, differs=kind != "equal")
+        served += _shortened(right, differs=kind != "equal")
+    counts = {"only_trained": only_trained, "only_served": only_served, "uncounted": uncounted}
+    return fill("served", row=row, trained=trained, served=served, **counts)
+
+
+def _compared(trained: list[int], served: list[int]) -> Sequence[tuple[str, int, int, int, int]]:
+    return difflib.SequenceMatcher(None, trained, served, autojunk=False).get_opcodes()
+
+
+def _shortened(tokens: Sequence[Token], differs: bool) -> Iterator[Shown]:
+    """The ends of a stretch are kept, and so is each place where counting begins or ends."""
+    turns = [x for x in range(1, len(tokens)) if tokens[x].counted != tokens[x - 1].counted]
+    for start, end in zip([0, *turns], [*turns, len(tokens)], strict=True):
+        shown = [Shown(token, differs) for token in tokens[start:end]]
+        if len(shown) > 3 * _CONTEXT:
+            shown[_CONTEXT:-_CONTEXT] = [Shown(None, skipped=len(shown) - 2 * _CONTEXT)]
+        yield from shown
