@@ -60,12 +60,8 @@ def test_conversations_that_are_stored_in_one_row(faulty):
 
 
 def closed_texts():
-    return kit.text_data().map(
-        lambda row: {
-            "input_ids": [*row["input_ids"], kit.EOS],
-            "attention_mask": [1, *row["attention_mask"]],
-        }
-    )
+    ids = kit.text_data()["input_ids"]
+    return datasets.Dataset.from_dict({"input_ids": [[*row, kit.EOS] for row in ids]})
 
 
 @twins("padding-changes-row", "absolute positions", "padding_side = 'right'")

@@ -144,7 +144,7 @@ class Training:
     aligns_tokens: bool = False  # `train()` copies the tokenizer's special ids into the config
     custom_loss: bool = False  # the user wrote `compute_loss`
     has_loss_function: bool = False  # it was given a `compute_loss_func`
-    declares_scaling: bool = False  # it sets `loss_is_scaled_for_ga`
+    scaling_switch: str = ""  # the attribute that tells it not to divide an accumulated loss
     sets_cache: bool = False  # its arguments have `use_cache`
     loss_defined_at: Line | None = None  # each of these only if the user wrote it
     metrics_defined_at: Line | None = None

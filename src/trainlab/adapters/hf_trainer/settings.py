@@ -30,7 +30,9 @@ def training_of(trainer: Trainer, steps: int | None) -> Training:
         aligns_tokens=trainer.processing_class is not None,
         custom_loss=overrides(trainer, "compute_loss"),
         has_loss_function=trainer.compute_loss_func is not None,
-        declares_scaling=getattr(trainer, "loss_is_scaled_for_ga", None) is not None,
+        scaling_switch="model_accepts_loss_kwargs"
+        if getattr(trainer, "loss_is_scaled_for_ga", None) is None
+        else "loss_is_scaled_for_ga",
         sets_cache=hasattr(args, "use_cache"),
         loss_defined_at=definition_of(trainer.compute_loss),
         metrics_defined_at=definition_of(trainer.compute_metrics),

@@ -19,6 +19,8 @@ from trainlab.tracing.torch_call import Args, Kwargs
 
 Change = Callable[[Any], object]  # makes another batch from the collated one
 
+_ROUNDING, _ROUNDING_IN_HALF_PRECISION = 1e-3, 0.05
+
 
 class States(NamedTuple):
     values: torch.Tensor  # by row, position and channel, on the host
@@ -49,9 +51,8 @@ def states_of(
             is_exact = states.dtype.itemsize > 2 and not _has_half_precision(body, states)
             has_mask = kwargs.get("attention_mask") is not None
             has_cache = getattr(output, "past_key_values", None) is not None
-            found.append(
-                States(states.float().cpu(), 1e-3 if is_exact else 0.05, has_mask, has_cache)
-            )
+            rounding = _ROUNDING if is_exact else _ROUNDING_IN_HALF_PRECISION
+            found.append(States(states.float().cpu(), rounding, has_mask, has_cache))
         raise _Reached
 
     with rehearsal(subject), torch.no_grad(), contextlib.suppress(_Reached):
@@ -65,9 +66,7 @@ def states_of(
             raise
         except Exception as error:  # noqa: BLE001  The question then stays open.
             refuse_if_caused_by_sandbox(error)
-            raise CannotCheck(
-                f"on a changed batch the step raises {type(error).__name__}"
-            ) from None
+            raise CannotCheck(f"a changed batch raises {type(error).__name__}") from None
     if not found:
         raise CannotCheck("the model gives no output for each token")
     return found[0]

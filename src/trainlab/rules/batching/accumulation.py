@@ -25,8 +25,9 @@ _DIVIDE = "Sum the loss over the tokens and divide it by num_items_in_batch, whe
     needs=lambda facts: facts.batching and facts.batching.accumulation,
 )
 def accumulation(facts: Facts) -> Iterator[Finding]:
-    assert facts.batching and facts.batching.accumulation and facts.training
-    measured, training = facts.batching.accumulation, facts.training
+    measured, training = facts.batching and facts.batching.accumulation, facts.training
+    if not (measured and training):
+        return
     by_batch = 1 / measured.batches
     by_tokens = measured.tokens[0] / sum(measured.tokens) if any(measured.tokens) else by_batch
     if measured.sums_rows or _is(measured.share, by_tokens, within=0.01):
@@ -48,9 +49,7 @@ def _is(share: float, expected: float, within: float) -> bool:
 def _too_large(facts: Facts, measured: Accumulation, training: Training) -> Finding:
     count = measured.batches
     if training.has_loss_function:
-        cause = (
-            "Trainer leaves the division to compute_loss_func, which ignores num_items_in_batch."
-        )
+        cause = "Trainer leaves dividing to compute_loss_func, which ignores num_items_in_batch."
         fix = Edit(_DIVIDE)
     else:
         loss = "Your compute_loss" if training.custom_loss else "The model's loss"
@@ -58,10 +57,7 @@ def _too_large(facts: Facts, measured: Accumulation, training: Training) -> Find
             f"{loss} is the mean of one batch. Trainer takes it for one that is divided by "
             "num_items_in_batch, and so does not divide it by gradient_accumulation_steps."
         )
-        setting = (
-            "loss_is_scaled_for_ga" if training.declares_scaling else "model_accepts_loss_kwargs"
-        )
-        code = assignments(facts.names.trainer, **{setting: False})
+        code = assignments(facts.names.trainer, **{training.scaling_switch: False})
         fix = Edit(f"{_DIVIDE} Or have Trainer average the batches, as the code does.", code)
     return finding(
         "warning",

@@ -15,6 +15,8 @@ from trainlab.wording import percent
 
 PACKED_TEXTS_SEE_EACH_OTHER = Code("packed-texts-see-each-other", view="Batch")
 
+_MARKED = "The position_ids mark where each begins, but"
+
 
 @rule(
     "the texts of a packed row do not see each other",
@@ -63,16 +65,13 @@ def _cause_and_fix(facts: Facts, packed: Packing) -> tuple[str, Edit]:
     if packed.has_open_mask:
         advice = "Leave the attention_mask out of a packed batch"
         advice += ", and set config.use_cache = False." if packed.has_cache else "."
-        cause = (
-            "The position_ids mark them, but transformers reads those only with no attention_mask."
-        )
-        return cause, Edit(advice)
+        return f"{_MARKED} transformers reads those only with no attention_mask.", Edit(advice)
     if packed.has_cache:
-        cause = "The position_ids mark them, but transformers reads those only with no cache."
+        cause = f"{_MARKED} transformers reads those only with no cache."
         code = assignments(settings.config_of(facts), use_cache=False)
         if facts.training and facts.training.sets_cache:
             code += "\n" + settings.set_arguments(facts, use_cache=False)
         return cause, Edit("Turn the key-value cache off for training.", code)
-    return f"The position_ids mark them, but {facts.transformer.kind} reads across them.", Edit(
+    return f"{_MARKED} {facts.transformer.kind} reads across them.", Edit(
         "Use an attention that keeps packed texts apart, such as flash_attention_2, or do not pack."
     )

@@ -38,9 +38,7 @@ def new_rows(facts: Facts) -> Iterator[Finding]:
             f"frozen in {model.tokens.name}",
             "They keep the values that resizing gave them, so the model can neither tell these "
             "tokens apart nor learn to write them.",
-            fix=_training(
-                model, model.tokens, [x for x in model.new_tokens if x != tokenizer.pad_id]
-            ),
+            fix=_training(model, model.tokens, sorted(set(model.new_tokens) - {tokenizer.pad_id})),
         )
 
 
