@@ -25,6 +25,7 @@ from trainlab.adapters.training_loop import TrainingLoop
 from trainlab.adapters.watcher import Watcher
 from trainlab.checkpoints.runs import read_run_if_any
 from trainlab.facts import LoopKind
+from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Run
 from trainlab.facts.setup import Names, OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Stage, Task
@@ -150,6 +151,10 @@ class Subject(abc.ABC):
 
     def training_settings(self) -> Training | None:
         """Describe the library's settings for a run, or return None if they are not read."""
+        return None
+
+    def preparation(self) -> Preparation | None:
+        """Say how the library cut and packed the rows, or return None if it leaves them alone."""
         return None
 
     def batch_device(self) -> str | None:

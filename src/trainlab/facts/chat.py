@@ -1,8 +1,64 @@
 """How a language model's rows compare with what it will be given, and must write, when served."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
 
 from trainlab.facts.data import Token
+
+# `template`: the rows have the chat template's markers. `prompted`: they are prompts and answers
+# in another form. `targets`: they are what an encoder-decoder must write.
+Form: TypeAlias = Literal["template", "prompted", "targets", "plain"]
+Aspect: TypeAlias = Literal["tokenizer", "start", "roles", "format", "prompt", "mask", "end"]
+Kind: TypeAlias = Literal[
+    "other tokenizer",
+    "start repeated",
+    "start missing",
+    "start added",
+    "start before answer",
+    "role unknown",
+    "role dropped",
+    "roles swapped",
+    "answer shortened",
+    "no template",
+    "other markers",
+    "markers split",
+    "no default system",
+    "empty last turn",
+    "no answer",
+    "prompt differs",
+    "prompt goes on",
+    "answer masked",
+    "mask late",
+    "mask early",
+    "end missing",
+    "end masked",
+    "end no stop",
+]
+
+
+class Difference(NamedTuple):
+    """One way in which a row is not as it will be served, with the text of each at that place."""
+
+    kind: Kind
+    trained: str = ""
+    served: str = ""
+    token: int | None = None  # that it is about
+    inner: bool = False  # it is in an answer that another follows
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The sampled rows that have one kind of difference."""
+
+    first: Difference
+    row: int  # of the first
+    count: int
+    among: int  # the rows in which it could be told
+
+    @property
+    def share(self) -> float:
+        return self.count / self.among
 
 
 @dataclass(frozen=True)
@@ -16,5 +72,49 @@ class ServedRow:
 
 
 @dataclass(frozen=True)
+class Preparation:
+    """What a trainer that tokenizes the rows itself has done to them."""
+
+    max_length: int | None = None
+    spills: bool = False  # packing goes on with a row's remainder in another
+    drops: bool = False  # it filters out the rows in which nothing counts
+    by_template: bool = False  # the chat template says which tokens count
+    lengths_column: str | None = None  # of the conversations in each packed row
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """What a limit on the length costs."""
+
+    limit: int
+    rows: int  # that were measured, with the dropped ones
+    whole: bool  # those are all the rows, and no sample
+    cut: int  # of the rows that are trained on
+    is_exact: bool  # or else `cut` is estimated from the examined rows
+    dropped: int
+    examined: int  # of the cut rows. The next three are counted among these
+    no_answer: int
+    no_end: int  # no answer of the row is seen to end
+    no_start: int
+    needed: int | None  # the length of the longest before the cut, if its text is still there
+
+
+@dataclass(frozen=True)
 class Chat:
     examples: tuple[ServedRow, ...] = ()  # a few, with those that differ first
+    split: str = "train"
+    form: Form = "plain"
+    whole: bool = False  # every row was compared
+    packed: bool = False
+    markers: tuple[str, ...] = ()  # that every row has, where they are not the template's
+    stops: Mapping[int, str] = field(default_factory=dict)  # of `generate`, after training
+    end: Token | None = None  # that should close an answer
+    end_tokens: frozenset[int] = frozenset()  # the stops, the eos token and the end of a turn
+    is_chat_model: bool = False  # generation stops on the end of the template's turns
+    compared: Mapping[Aspect, int] = field(default_factory=dict)  # the number of rows
+    differences: Mapping[Kind, Tally] = field(default_factory=dict)
+    # The columns with a value for each token, if the collator does no more than pad them.
+    token_columns: tuple[str, ...] = ()
+    limit: int | None = None  # the length at which rows are cut
+    preparation: Preparation | None = None
+    cuts: Cuts | None = None

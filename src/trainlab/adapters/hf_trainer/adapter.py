@@ -15,6 +15,7 @@ from trainlab import sandbox
 from trainlab.adapters import splits
 from trainlab.adapters.hf_trainer import crashes, isolation, placement, settings, tasks
 from trainlab.adapters.hf_trainer.evaluation import TrainerEvaluator
+from trainlab.adapters.hf_trainer.sft import preparation_of
 from trainlab.adapters.hf_trainer.training import TrainerLoop
 from trainlab.adapters.hf_trainer.watching import watching_trainer
 from trainlab.adapters.plain_training import plain_loop
@@ -27,6 +28,7 @@ from trainlab.checkpoints import runs
 from trainlab.checkpoints.folder import is_checkpoint, numbered_folders, read_folder
 from trainlab.checkpoints.history import UnreadableRun, history_of
 from trainlab.facts import LoopKind
+from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Arguments, Run
 from trainlab.facts.setup import OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Task
@@ -88,6 +90,9 @@ class HuggingFaceTrainer(Subject):
 
     def training_settings(self) -> Training:
         return settings.training_of(self.trainer, self._total_steps)
+
+    def preparation(self) -> Preparation | None:
+        return preparation_of(self.trainer)
 
     def batch_device(self) -> str | None:
         return None if self.step else str(self.trainer.args.device)
