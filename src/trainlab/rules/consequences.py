@@ -3,6 +3,14 @@
 from collections.abc import Sequence
 
 from trainlab.finding import Finding
+from trainlab.rules.chat import answers
+from trainlab.rules.chat.format import (
+    CHAT_FORMAT_DIFFERS,
+    CHAT_ROLES_WRONG,
+    IDS_OF_OTHER_TOKENIZER,
+    START_TOKEN_DIFFERS,
+)
+from trainlab.rules.chat.lengths import ANSWERS_TRUNCATED
 from trainlab.rules.data.classes import CLASSES_RENUMBERED
 from trainlab.rules.data.values import INPUTS_NOT_SCALED, SPLITS_PREPARED_DIFFERENTLY
 from trainlab.rules.dependence.inputs import INPUT_IGNORED
@@ -19,6 +27,8 @@ from trainlab.rules.learning.trial_labels import EVAL_LABELS_DISAGREE
 from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RANGE
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
+from trainlab.rules.losses.labels import NO_LABELS_COUNTED
+from trainlab.rules.losses.padding import EOS_NEVER_A_TARGET
 from trainlab.rules.optimizers.steps import LEARNING_RATE
 
 # These only guess at a cause, so any fault that bears on training explains them better.
@@ -33,11 +43,17 @@ _SYMPTOMS = {
     )
 }
 _CAUSES = {
+    answers.ANSWER_NEVER_ENDS: (IDS_OF_OTHER_TOKENIZER,),
+    answers.ANSWER_NOT_COUNTED: (CHAT_ROLES_WRONG, CHAT_FORMAT_DIFFERS),
+    answers.END_NOT_COUNTED: (EOS_NEVER_A_TARGET,),
     CANNOT_OVERFIT: (GRAPH_CUT, NOTHING_TRAINABLE, INPUT_IGNORED, OUTPUT_CANNOT_REACH_TARGET),
+    CHAT_FORMAT_DIFFERS: (CHAT_ROLES_WRONG, IDS_OF_OTHER_TOKENIZER),
     EVAL_LABELS_DISAGREE: (CLASSES_RENUMBERED, SPLITS_PREPARED_DIFFERENTLY),
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
+    NO_LABELS_COUNTED: (ANSWERS_TRUNCATED, CHAT_ROLES_WRONG),
     NON_FINITE_LOSS: (NON_FINITE_DATA,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
+    START_TOKEN_DIFFERS: (IDS_OF_OTHER_TOKENIZER,),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
     ZERO_GRADIENT: (INPUT_IGNORED,),

@@ -1,0 +1,5 @@
+"""Compare a language model's collated rows with what it will be served.
+
+`sample` collates rows, `template` learns the chat template's markers, and `turns` finds each row's
+answers. `prompts`, `roles` and `answers` name the differences, and `cuts` measures truncation.
+"""

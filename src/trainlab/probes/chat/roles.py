@@ -1,0 +1,76 @@
+"""Compare a row's turns with the conversation that it was made from."""
+
+from collections.abc import Iterator, Sequence
+
+from trainlab.facts.chat import Difference
+from trainlab.probes.chat import stored
+from trainlab.probes.chat.rows import Row
+from trainlab.probes.chat.template import Message, Template, render, role_names
+from trainlab.probes.chat.turns import Format
+
+_USUAL = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
+_COMPARED = 40  # characters at the start of a message
+
+
+def in_roles(format_: Format, row: Row) -> list[Difference] | None:
+    """None if this row cannot tell."""
+    template, turns = format_.template, stored.conversation_in(row.columns)
+    if template is None or format_.lost_start(row) or not (turns or format_.form == "template"):
+        return None
+    is_whole = not format_.lost_end(row)
+    found = [
+        *_dropped(template, row, turns if is_whole else ()),
+        *_unknown(template, row, turns, is_whole),
+        *(_swapped(template, row) if is_whole else ()),
+        *_shortened(template, row, turns),
+    ]
+    return found[:1]
+
+
+def _is_in(row: Row, text: object) -> bool:
+    return not isinstance(text, str) or row.speller.spell(text[:_COMPARED]) in row.letters
+
+
+def _dropped(template: Template, row: Row, turns: Sequence[Message]) -> Iterator[Difference]:
+    absent = dict.fromkeys(turn["role"] for turn in turns if not _is_in(row, turn["content"]))
+    for role in absent:
+        # A tool's answer is written only after a call, which a placeholder does not make.
+        if role not in _USUAL[4:] and not template.keeps(role):
+            yield Difference("role dropped", role)
+
+
+def _unknown(
+    template: Template, row: Row, turns: Sequence[Message], is_whole: bool
+) -> Iterator[Difference]:
+    """Another name stands in the place of the user's or the assistant's."""
+    names = role_names(template, row)
+    names = names or [x["role"] for x in turns if x["role"] in row.letters]
+    own = template.user_header + template.answer_header
+    unknown = [name for name in dict.fromkeys(names) if name not in _USUAL and name not in own]
+    lacks_user = template.user_header not in row.letters
+    lacks_answer = is_whole and template.answer_header not in row.letters
+    if unknown and (lacks_user or lacks_answer):
+        wanted = ["user"] * lacks_user + ["assistant"] * lacks_answer
+        yield Difference("role unknown", " ".join(unknown), " ".join(wanted))
+
+
+def _swapped(template: Template, row: Row) -> Iterator[Difference]:
+    users, answers = row.find(template.user_header), row.find(template.answer_header)
+    if users and answers and answers[0] < users[0] and answers[-1] < users[-1]:
+        yield Difference("roles swapped")
+
+
+def _shortened(template: Template, row: Row, turns: Sequence[Message]) -> Iterator[Difference]:
+    """Some templates strip the reasoning from every answer, even from the one that is trained."""
+    if not turns or turns[-1]["role"] != "assistant" or not isinstance(turns[-1]["content"], str):
+        return
+    answer = turns[-1]["content"]
+    words = answer.split()
+    rendered = render(template.speller, turns, **stored.template_options(row.columns))
+    if rendered is None or template.speller.spell(rendered) not in row.letters:
+        return
+    written = "".join(rendered.split())
+    lost = [word for word in words if word not in written]
+    triples = ["".join(words[x : x + 3]) for x in range(len(words) - 2)]
+    if lost and sum(triple not in written for triple in triples) > max(6, len(triples) / 10):
+        yield Difference("answer shortened", answer)

@@ -1,0 +1,125 @@
+"""Collate real batches, and take them apart into rows with the tokens that count."""
+
+import itertools
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainlab.adapters.splits import Batch, Split
+from trainlab.facts.data import IGNORED
+from trainlab.inspection.fields import fields_of, numbers_in
+from trainlab.probes.chat import stored
+from trainlab.probes.chat.rows import Row, Speller
+from trainlab.sandbox import refuse_if_caused_by_sandbox
+from trainlab.skipping import CannotCheck
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Where a batch has what the model reads, and what it must write."""
+
+    ids: str  # for an encoder-decoder, the labels
+    labels: str
+    ignored: int = IGNORED
+    is_target: bool = False  # `ids` has no prompt, and no mask of its own
+
+
+@dataclass
+class Sample:
+    rows: list[Row] = field(default_factory=list)
+    packed: bool = False
+    # The stored columns with a value for each token, while every row is collated as it is stored.
+    token_columns: tuple[str, ...] | None = None
+
+
+def spread_batches(split: Split, rows: int) -> list[Batch]:
+    """Batches from all over the split, or from the start of a stream."""
+    wanted = -(-rows // split.batch_size)
+    count = split.batch_count if hasattr(split.rows.dataset, "__getitem__") else None
+    count = count or wanted
+    places = np.linspace(0, count - 1, min(count, wanted), dtype=int).tolist()
+    return [split.batch(place)[:rows] for place in places]
+
+
+def collate(
+    split: Split, batches: Sequence[Batch], fields: Fields, speller: Speller, stops: Container[int]
+) -> Sample:
+    """Call it in a rehearsal. Rows whose labels are not their own tokens are left out."""
+    sample, pad = Sample(), speller.tokenizer.pad_token_id
+    for numbers, raw, batch in _collated(split, batches):
+        grids = {name: numbers_in(part) for name, part in fields_of(batch).items()}
+        found = list(_sequences(grids, fields, pad, pad in stops))
+        is_one_each = [line for line, _, _ in found] == list(range(len(numbers)))
+        sample.packed |= len(found) > len({line for line, _, _ in found})
+        columns = stored.columns_of(split.original, numbers)
+        for place, (line, ids, counted) in enumerate(found):
+            own = place if len(found) == len(numbers) else min(line, len(numbers) - 1)
+            texts = columns[own] if len(found) == len(numbers) else {}
+            sample.rows.append(Row(speller, ids, counted, numbers[own], texts))
+            names = _token_columns(raw[own], fields, ids) if is_one_each else ()
+            sample.token_columns = names if sample.token_columns in (None, names) else ()
+    return sample
+
+
+def _collated(split: Split, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Any], object]]:
+    try:
+        fetched = iter(split.rows.fetch([row for batch in batches for row in batch]))
+        for batch in batches:
+            if rows := list(itertools.islice(fetched, len(batch))):
+                raw = [fields_of(row) for row in rows]  # a collator may pop their keys
+                yield batch[: len(rows)], raw, split.collate(rows)
+    except CannotCheck:
+        raise
+    except Exception as error:  # The dataset and the collator are the user's code.
+        refuse_if_caused_by_sandbox(error)
+        raise CannotCheck(f"making a batch raises {type(error).__name__}") from error
+
+
+def _sequences(
+    grids: Mapping[str, np.ndarray | None], fields: Fields, pad: int | None, pad_ends: bool
+) -> Iterator[tuple[int, list[int], list[bool]]]:
+    """Each text with its line in the batch. A line holds several where its positions restart."""
+    ids = grids.get(fields.ids)
+    if ids is None or ids.ndim != 2 or not ids.size:
+        return
+
+    def beside(name: str) -> np.ndarray | None:
+        grid = None if fields.is_target else grids.get(name)
+        return grid if grid is not None and grid.shape == ids.shape else None
+
+    mask, positions, labels = (
+        beside("attention_mask"),
+        beside("position_ids"),
+        beside(fields.labels),
+    )
+    for line, tokens in enumerate(ids):
+        real = (tokens != pad) & (tokens != IGNORED) if mask is None else mask[line] != 0
+        wanted = tokens if labels is None else labels[line]
+        counted = (wanted != fields.ignored) & (wanted != IGNORED)
+        if labels is None and mask is not None:
+            counted &= real
+        if not (wanted == tokens)[counted & real].all():
+            if not (wanted[:-1] == tokens[1:])[counted[:-1] & real[1:]].all():
+                continue
+            # The labels are one step ahead, and the last may be a token that no input holds.
+            tokens = np.append(tokens[:1], np.where(counted, wanted, np.roll(tokens, -1)))
+            counted = np.append(False, counted)
+            real = np.append(real, False) | (counted & (tokens != pad))
+        restarts = [] if positions is None else np.flatnonzero(np.diff(positions[line]) < 0) + 1
+        for part in np.split(np.arange(len(tokens)), restarts):
+            if len(kept := part[real[part]]):
+                end = kept[-1] + 1
+                # Where the pad token is the end token too, the first pad may be the text's end.
+                if end <= part[-1] and pad_ends and (counted[end] or mask is None):
+                    end += int(tokens[end] != IGNORED)
+                yield line, tokens[kept[0] : end].tolist(), counted[kept[0] : end].tolist()
+
+
+def _token_columns(raw: Mapping[str, Any], fields: Fields, ids: list[int]) -> tuple[str, ...]:
+    arrays = {name: x for name, part in raw.items() if (x := numbers_in(part)) is not None}
+    if fields.ids not in arrays or arrays[fields.ids].tolist() != ids:
+        return ()
+    others = (name for name, x in arrays.items() if x.shape == (len(ids),) and name != fields.ids)
+    return (fields.ids,) if fields.is_target else (fields.ids, *others)

@@ -1,0 +1,212 @@
+"""Tell what form the rows have, and find the answers in each."""
+
+import collections
+import functools
+import itertools
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainlab.facts.chat import Form, Preparation
+from trainlab.probes.chat import stored
+from trainlab.probes.chat.rows import Row, Span, Speller
+from trainlab.probes.chat.template import Template, role_names
+
+# `### Response:`, `Answer:`, `[/INST]`, `<|bot|>`, `=>`
+_MARKER = re.compile(r"(?:#+ ?)?[^\W\d]+ ?:(?!\S)|#{2,} ?\w+|\[/?[A-Z_]+\]|<[^<>\s]+>|[=-]>")
+_ENOUGH_FOR_MARKERS = 4  # different rows
+_NEARLY_ALL = 0.9
+_CLOSING = 4  # tokens at the end of a row, among which its end token stands
+
+
+class Answer(NamedTuple):
+    header: Span  # empty if nothing announces it
+    start: int  # of its text
+    end: int  # after whatever closes it
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """What the sampled rows have in common, and what they are held against."""
+
+    speller: Speller
+    template: Template | None
+    stops: Collection[int]
+    rows: Sequence[Row]
+    preparation: Preparation
+    is_target: bool
+
+    @functools.cached_property
+    def form(self) -> Form:
+        if self.is_target:
+            return "targets"
+        if self.template and _most([self._has_markers_of(self.template, x) for x in self.rows]):
+            return "template"
+        is_prompted = self.markers or _most([_is_masked(row) for row in self.rows])
+        return "prompted" if is_prompted and not self.are_blocks else "plain"
+
+    @functools.cached_property
+    def markers(self) -> tuple[str, ...]:
+        """Those that nearly every row has, in order, if one of them parts a row's text in two."""
+        longest = max(map(len, self.rows))
+        shorter = [row for row in self.rows if len(row) < longest]  # the others may be cut
+        rows = shorter if len(shorter) >= _ENOUGH_FOR_MARKERS else self.rows
+        texts = list(dict.fromkeys(self._bare_text(row) for row in rows))
+        found = [dict.fromkeys(_MARKER.findall(text)) for text in texts]
+        counts = collections.Counter(itertools.chain.from_iterable(found))
+        common = tuple(x for x, count in counts.items() if count >= _NEARLY_ALL * len(texts))
+        if not common or len(texts) < _ENOUGH_FOR_MARKERS:
+            return ()
+        prompts = {text.rpartition(common[-1])[0] for text in texts}
+        return common if len(prompts) > 1 else ()
+
+    @functools.cached_property
+    def are_blocks(self) -> bool:
+        """Whether the rows are pieces of one long text, which begin and end anywhere."""
+        longest = max(map(len, self.rows))
+        full = [row for row in self.rows if len(row) == longest]
+        if self.preparation.spills or self.is_target or 2 * len(full) <= len(self.rows):
+            return self.preparation.spills
+        first_tokens = collections.Counter(row.ids[0] for row in full)
+        begin_alike = max(first_tokens.values()) >= _NEARLY_ALL * len(full)
+        begin_masked = all(not any(row.counted[:2]) for row in full)
+        return not (begin_alike or begin_masked or _most(list(map(self.is_closed, full))))
+
+    @functools.cached_property
+    def turn_end(self) -> int | None:
+        """The token with which the template closes an answer."""
+        closing = self.speller.encode(self.template.close) if self.template else []
+        return next(filter(self.speller.is_marker, closing), None)
+
+    @functools.cached_property
+    def end(self) -> int | None:
+        """The token that should close an answer, and stop generation."""
+        usual = (
+            self.turn_end if self.form == "template" else None,
+            self.speller.tokenizer.eos_token_id,
+        )
+        return next((id_ for id_ in (*usual, *self.stops) if id_ in self.stops), None)
+
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that show a text to be over, whether or not generation stops on them."""
+        known = (*self.stops, self.turn_end, self.speller.tokenizer.eos_token_id)
+        return frozenset(id_ for id_ in known if id_ is not None)
+
+    @functools.cached_property
+    def limit(self) -> int | None:
+        """The trainer's, or else the longest row's length if that row alone lacks an end."""
+        longest = max(map(len, self.rows))
+        if longest == self.preparation.max_length or self.are_blocks:
+            return longest
+        shorter = [self.is_closed(row) for row in self.rows if len(row) < longest]
+        full = [row for row in self.rows if len(row) == longest]
+        are_open = not any(self.is_closed(x) or self._stored_answer(x) for x in full)
+        piled = len(full) >= max(3, len(self.rows) / 4) and len(set(map(len, self.rows))) != 2
+        if shorter and _most(shorter) and not all(map(self.is_closed, full)):
+            return longest
+        is_headless = self.form == "template" and any(map(self._lacks_opening, full))
+        return longest if piled and (are_open or is_headless) else self.preparation.max_length
+
+    def is_closed(self, row: Row) -> bool:
+        return not self.end_tokens.isdisjoint(row.ids[-_CLOSING:])
+
+    def lost_end(self, row: Row) -> bool:
+        if len(row) != self.limit:
+            return False
+        answers = self.answers(row)
+        tail = row.ids[answers[-1].start :] if answers else ()
+        return self.end_tokens.isdisjoint(tail[-_CLOSING:])
+
+    def lost_start(self, row: Row) -> bool:
+        if self.are_blocks:
+            return True
+        return len(row) == self.limit and self.is_closed(row) and self._lacks_opening(row)
+
+    def answers(self, row: Row) -> list[Answer]:
+        if self.form == "template" and self.template:
+            return _between_headers(self.template, row)
+        if self.form == "targets":
+            return [Answer(Span(0, 0), 0, len(row))]
+        runs = _counted_runs(row)
+        if _is_masked(row) and runs and runs[0].start > 1:
+            ends = [*(run.start for run in runs[1:]), len(row)]
+            return [
+                Answer(Span(x.start, x.start), x.start, end)
+                for x, end in zip(runs, ends, strict=True)
+            ]
+        header = self.announced(row)
+        if header is None:
+            return [] if self.markers or not runs else [Answer(Span(0, 0), 0, len(row))]
+        return [Answer(header, row.after_blanks(header.end), len(row))]
+
+    def announced(self, row: Row) -> Span | None:
+        """What comes before the answer of a row in no template, by its columns or its markers."""
+        if answer := self._stored_answer(row):
+            return Span(answer.start, answer.start)
+        found = row.find(self.speller.spell(self.markers[-1])) if self.markers else []
+        return found[-1] if found else None
+
+    def _stored_answer(self, row: Row) -> Span | None:
+        """The longest of the row's stored texts with which it ends, and does not begin."""
+        spans = (row.find(self.speller.spell(x)) for x in stored.texts_in(row.columns).values())
+        last = (found[-1] for found in spans if found)
+        ending = (x for x in last if x.start > 1 and not self._bare_text(row, x.end).strip())
+        return min(ending, default=None)
+
+    def _bare_text(self, row: Row, start: int = 0) -> str:
+        tokenizer = self.speller.tokenizer
+        framing = {
+            *self.end_tokens,
+            tokenizer.bos_token_id,
+            tokenizer.pad_token_id,
+            tokenizer.unk_token_id,
+        }
+        return self.speller.decode(id_ for id_ in row.ids[start:] if id_ not in framing)
+
+    def _lacks_opening(self, row: Row) -> bool:
+        """Whether it begins as neither a served row does, nor the rows that are shorter."""
+        whole = [x.ids[0] for x in self.rows if len(x) < len(row)]
+        served = self.template.prompt.ids[:2] if self.template and self.form == "template" else ()
+        usual = {*whole, *served}
+        return 0 < len(usual) <= 3 and row.ids[0] not in usual
+
+    @staticmethod
+    def _has_markers_of(template: Template, row: Row) -> bool:
+        headers = filter(None, (template.user_header, template.answer_header))
+        return any(header in row.letters for header in headers) or bool(role_names(template, row))
+
+
+def _most(truths: Sequence[bool]) -> bool:
+    return 2 * sum(truths) >= len(truths)
+
+
+def _is_masked(row: Row) -> bool:
+    """Whether some of its text is left out of the loss. The first token never counts."""
+    inner = zip(row.ids[1:], row.counted[1:], strict=True)
+    return any(not counts and id_ not in row.speller.special for id_, counts in inner)
+
+
+def _counted_runs(row: Row) -> list[Span]:
+    runs, place = [], 0
+    for counts, group in itertools.groupby(row.counted):
+        length = len(list(group))
+        if counts:
+            runs.append(Span(place, place + length))
+        place += length
+    return runs
+
+
+def _between_headers(template: Template, row: Row) -> list[Answer]:
+    headers = row.find(template.answer_header)
+    turns = sorted(span.start for span in (*headers, *row.find(template.user_header)))
+    answers = []
+    for header in headers:
+        # In some templates the next turn's first token is what ends an answer.
+        end = next((start + 1 for start in turns if start >= header.end), len(row))
+        leads = (x for lead in template.answer_leads for x in row.find(lead))
+        first = row.after_blanks(header.end)
+        start = max((lead.end for lead in leads if lead.start == first), default=first)
+        answers.append(Answer(header, row.after_blanks(start), end))
+    return answers

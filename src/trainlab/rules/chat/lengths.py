@@ -1,0 +1,73 @@
+"""The limit on a row's length leaves the answers whole."""
+
+from collections.abc import Iterator
+
+from trainlab.edits.edit import Edit
+from trainlab.facts import Facts
+from trainlab.facts.chat import Chat, Cuts
+from trainlab.finding import Finding
+from trainlab.rules.rule import Code, finding, rule
+from trainlab.wording import counted, listed, percent
+
+AFTER = ("chat.format",)
+
+ANSWERS_TRUNCATED = Code("answers-truncated", view="Data")
+
+# Most datasets have a tail of long rows, and cutting it is the usual price of a limit.
+_HARMFUL_SHARE_LOST = 0.1  # of rows that teach nothing
+_HARMFUL_SHARE_CUT = 0.25  # of those, and of rows that keep no ending or no beginning
+
+
+@rule(
+    "truncation leaves the answers whole",
+    needs=lambda facts: facts.chat and facts.chat.cuts,
+)
+def truncation(facts: Facts) -> Iterator[Finding]:
+    chat = facts.chat
+    if not (chat and (cuts := chat.cuts) and (cuts.cut or cuts.dropped)):
+        return
+    weight = cuts.cut / cuts.examined if cuts.examined else 0  # of each examined row
+    lost = (cuts.dropped + cuts.no_answer * weight) / cuts.rows
+    harmed = lost + (cuts.no_end + cuts.no_start) * weight / cuts.rows
+    is_harmful = lost >= _HARMFUL_SHARE_LOST or harmed >= _HARMFUL_SHARE_CUT
+    is_set = chat.preparation is not None and chat.preparation.max_length == cuts.limit
+    limit = f"max_length={cuts.limit}" if is_set else f"truncation at {cuts.limit:,} tokens"
+    count = cuts.cut + cuts.dropped
+    noun = "conversations" if chat.packed else "rows"
+    yield finding(
+        "warning" if is_harmful else "note",
+        ANSWERS_TRUNCATED,
+        f"{limit} cuts {'' if cuts.is_exact else 'about '}{count:,} of {cuts.rows:,} "
+        f"{'' if cuts.whole else 'sampled '}{chat.split} {noun} ({percent(count / cuts.rows)})",
+        f"The trainer has silently dropped {cuts.dropped:,} of them, in which truncation left no "
+        "token of the answer."
+        if cuts.dropped
+        else None,
+        _losses(cuts),
+        "Answers that break off teach the model not to stop." if cuts.no_end else None,
+        f"The longest has about {cuts.needed:,} tokens." if cuts.needed else None,
+        fix=Edit(_advice(facts, chat, cuts)),
+    )
+
+
+def _losses(cuts: Cuts) -> str | None:
+    if not cuts.examined:
+        return None
+    parts = {
+        "the whole answer": cuts.no_answer,
+        "the answer's ending, with its eos token": cuts.no_end,
+        "the start of the prompt": cuts.no_start,
+        "later turns": cuts.examined - cuts.no_answer - cuts.no_end - cuts.no_start,
+    }
+    losses = listed(f"{n:,} {'loses' if n == 1 else 'lose'} {x}" for x, n in parts.items() if n)
+    rows = counted(cuts.examined, "truncated row")
+    return f"Of {'the' if cuts.examined == cuts.cut else 'a sample of'} {rows}, {losses}."
+
+
+def _advice(facts: Facts, chat: Chat, cuts: Cuts) -> str:
+    length = f"max_length={-(-cuts.needed // 64) * 64}" if cuts.needed else "a larger max_length"
+    step = "Build the trainer again" if chat.preparation else "Tokenize the rows again"
+    positions = facts.model.max_positions if facts.model else None
+    if positions and (cuts.needed or cuts.limit + 1) > positions:
+        return f"Shorten or filter out the rows that exceed the model's {positions:,} positions."
+    return f"{step} with {length}, or filter out the rows that are too long."
