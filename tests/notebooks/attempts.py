@@ -35,6 +35,7 @@ EXAM_MODE = " total += loss.item()\n+        model.eval()"
 BOTH_MODES = (EXAM_MODE, " total = 0\n+        model.train()")
 UNCUT = "-, truncation=True, max_length=5"
 RATE_RAISED = "-rate=1e-7\n+rate=0.01"
+LONG_ENOUGH = '-ids[:20], "labels": labels[:20]\n+ids[:64], "labels": labels[:64]'
 
 ATTEMPTS = {
     "talkative": [
@@ -312,5 +313,10 @@ ATTEMPTS = {
         ),
         refused("one shelf", "Keep each note's shelf", UNCUT, RATE_RAISED, "-shelves\n+[0] * 400"),
         accepted("a smaller saving", "-max_length=5\n+max_length=8", RATE_RAISED),
+    ],
+    "night-desk": [
+        refused("as it is", "The lab says"),
+        refused("only the length", "The lab says", LONG_ENOUGH),
+        accepted("by hand, and right", "-{question} <\n+{question} <done> <", LONG_ENOUGH),
     ],
 }

@@ -24,6 +24,7 @@ FLAT = r"epoch 1: (loss \S+\n)(epoch \d: \1){4}"
 WORSE_THAN_GUESSING = r"epoch 6: loss (1\.[4-9]|[2-9]\.|\d\d)\S+, exam [2-7]\d%"
 STANDS_STILL = r"epoch 6: loss 1\.[34]\d+, exam [1-4]\d%"
 PASSES_EXAM = r"epoch 6: loss 0\.[01]\d+, exam (9\d|100)%"
+ANSWERS_AND_STOPS = r"it goes on the music shelf\. <done>\n$"
 
 EXPECTED = {
     "00-tour": Expected(
@@ -205,5 +206,20 @@ EXPECTED = {
         },
         run_once=("trial", "second-trial"),
         revisited=("silent", "fix"),
+    ),
+    "11-never-stops": Expected(
+        findings={
+            "lab": ["answer-never-ends"],
+            "second-lab": ["end-not-a-stop-token"],
+            "night-desk hint": ["answers-truncated", "chat-format-differs"],
+        },
+        prints={
+            "silent": r"it goes on the music shelf\.(?!.*<done>)( ?\S+){6}",
+            "fix": ANSWERS_AND_STOPS,
+            "second-silent": r"it goes on the music shelf\. <done>( ?\S+){6}",
+            "second-fix": ANSWERS_AND_STOPS,
+            "night-desk solved": ANSWERS_AND_STOPS,
+        },
+        run_once=("silent", "fix", "second-silent"),
     ),
 }

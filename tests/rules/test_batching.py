@@ -79,6 +79,20 @@ def test_left_padding_leaves_rotary_positions_alone(dtype):
     assert report._facts.batching.left_padding.pads > 0
 
 
+@twins("padding-attended", "is 1 on padding")
+def test_a_mask_of_ones_over_end_tokens_that_pad_on_the_left(faulty):
+    words = chat_kit.tokenizer(padding_side="left", pad_token=chat_kit.TURN_END)
+    model = chat_kit.llama(words, pad_token_id=None)
+
+    def collate(rows):
+        batch = words.pad(rows, return_tensors="pt")
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        batch["attention_mask"] |= faulty
+        return batch
+
+    return kit.trainer(model, chats(words), data_collator=collate, processing_class=words)
+
+
 @twins("generates-after-padding", "end in padding", "padding_side = 'left'")
 def test_an_evaluation_that_generates_from_right_padded_prompts(faulty):
     words = chat_kit.tokenizer(padding_side="right" if faulty else "left")

@@ -17,11 +17,12 @@ from transformers import Trainer
 
 from trainlab.wording import counted, quoted
 from trainlab.workshop import measuring, requirements
-from trainlab.workshop.corpus import SHELVES, THINGS, notes
+from trainlab.workshop.corpus import SHELVES, THINGS, chats, notes
 from trainlab.workshop.grading import exercise
 from trainlab.workshop.loop_trial import Loop, Trial
 from trainlab.workshop.measuring import Loader, Step
-from trainlab.workshop.vocabulary import bert_tokenizer, gpt_tokenizer
+from trainlab.workshop.small_models import reply
+from trainlab.workshop.vocabulary import bert_tokenizer, chat_tokenizer, gpt_tokenizer
 
 _ITEMS = {item for shelf in THINGS.values() for item in shelf}
 _SCORES = torch.arange(4.0).log_softmax(-1)
@@ -243,6 +244,19 @@ def economy(model: Module, loader: Loader, step: Step) -> Iterator[str]:
     yield from requirements.low_loss(loss, "The notes are right now. What does a trial say?")
     if measuring.shelves_chosen(model, loader, step) != [row.labels[0] for row in rows]:
         yield "The loss is low, and some notes still go on the wrong shelf."
+
+
+@exercise("The desk names the shelf, and then it stops.")
+def night_desk(trainer: Trainer) -> Iterator[str]:
+    yield from requirements.all_kept(len(trainer.train_dataset), 400, "conversations")
+    yield from requirements.no_findings(trainer)
+    yield from requirements.finished(trainer)
+    tokenizer = chat_tokenizer()
+    for question, answer in chats(20):
+        with measuring.unchanged(trainer):
+            said = reply(trainer.model, tokenizer, question["content"])
+        if said != f"{answer['content']} <done>":
+            yield f"Asked as a server would ask, the desk says {quoted(said)}."
 
 
 def _is_one_of(loss: float, *right: float) -> bool:

@@ -47,6 +47,17 @@ def notes(count: int, seed: int = 0) -> datasets.Dataset:
     return datasets.Dataset.from_dict({"text": texts, "label": labels})
 
 
+def chats(count: int) -> list[list[dict[str, str]]]:
+    """Each of the `notes` as a conversation, whose answer names the shelf."""
+    return [
+        [
+            {"role": "user", "content": note["text"]},
+            {"role": "assistant", "content": f"it goes on the {SHELVES[note['label']]} shelf."},
+        ]
+        for note in notes(count)
+    ]
+
+
 def _note(label: int, choose: Callable[[Sequence[str]], str]) -> str:
     return (
         f"found a {choose(ADJECTIVES)} {choose(THINGS[SHELVES[label]])} "

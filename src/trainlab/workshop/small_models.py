@@ -44,20 +44,38 @@ def distilbert_config(tokenizer: PreTrainedTokenizerBase) -> DistilBertConfig:
     )
 
 
-def gpt_config(tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
+def gpt_config(tokenizer: PreTrainedTokenizerBase, **settings: object) -> LlamaConfig:
     """A decoder with a row for each token that the tokenizer has now."""
     return LlamaConfig(
         vocab_size=len(tokenizer),
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         tie_word_embeddings=True,
-        **_SIZE,
+        **_SIZE | settings,
     )
+
+
+def chat_config(tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
+    """A decoder with room for a conversation, which stops on the tokenizer's `eos_token`."""
+    roomy = {"max_position_embeddings": 64, "initializer_range": 0.1}
+    return gpt_config(tokenizer, pad_token_id=tokenizer.pad_token_id, **roomy)
 
 
 def accuracy(evaluation: EvalPrediction) -> dict[str, float]:
     """A `compute_metrics` for a classifier."""
     return {"accuracy": (evaluation.predictions.argmax(-1) == evaluation.label_ids).mean()}
+
+
+def reply(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, question: str) -> str:
+    """What a chat model writes, asked as a server would ask, with room for 20 tokens."""
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}],
+        add_generation_prompt=True,
+        return_dict=True,
+        return_tensors="pt",
+    ).to(model.device)
+    (ids,) = model.eval().generate(**prompt, max_new_tokens=20, pad_token_id=tokenizer.pad_token_id)
+    return tokenizer.decode(ids[prompt["input_ids"].shape[1] :])
 
 
 def write_notes(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -1,4 +1,4 @@
-"""Two real tokenizers, built from the words of the corpus."""
+"""Three real tokenizers, built from the words of the corpus."""
 
 import re
 import string
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from trainlab.workshop.corpus import ADJECTIVES, PLACES, REMARKS, THINGS
+from trainlab.workshop.corpus import ADJECTIVES, PLACES, REMARKS, SHELVES, THINGS
 
 # Some words take two tokens, as rare words do in any vocabulary.
 _PIECES = {
@@ -19,6 +19,10 @@ _PIECES = {
     "trombone": ("trom", "##bone"),
     "waistcoat": ("waist", "##coat"),
 }
+_TEMPLATE = (
+    "{% for turn in messages %}<{{ turn.role }}> {{ turn.content }} <done> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
 
 
 def bert_tokenizer() -> PreTrainedTokenizerFast:
@@ -30,6 +34,16 @@ def bert_tokenizer() -> PreTrainedTokenizerFast:
 def gpt_tokenizer() -> PreTrainedTokenizerFast:
     """Like GPT-2's, it has no pad token. It closes each text with <end>."""
     return _build({"unk": "<unk>", "eos": "<end>"}, "$A <end>")
+
+
+def chat_tokenizer() -> PreTrainedTokenizerFast:
+    """Like a base model's with a chat template: a turn ends in <done>, and a text in <end>."""
+    markers = ["<user>", "<assistant>", "<done>"]
+    special = {"pad": "<pad>", "unk": "<unk>", "eos": "<end>"}
+    tokenizer = _build(special, "$A", unused=[*markers, *SHELVES, "it", "goes", "shelf"])
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.chat_template = _TEMPLATE
+    return tokenizer
 
 
 def _build(

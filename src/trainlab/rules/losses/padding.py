@@ -169,12 +169,15 @@ def attention(facts: Facts) -> Iterator[Finding]:
 
 
 def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
-    """By the pad token if it means nothing else, and otherwise by the batch's mask."""
+    """By the pad token, if it means nothing else or fills the rows' starts; else by the mask."""
     ids, mask, tokenizer = grid_of(run, field), grid_of(run, "attention_mask"), facts.tokenizer
     if ids is None or not ids.size or (tokenizer and not tokenizer.masks):
         return None
     if tokenizer and tokenizer.pad_id not in (None, tokenizer.eos_id):
         return ids == tokenizer.pad_id
+    leading = np.cumprod(ids == tokenizer.pad_id, axis=1) == 1 if tokenizer else None
+    if leading is not None and np.ptp(leading.sum(1)) > 1:  # start tokens are as many in each row
+        return leading
     if mask is not None and mask.shape == ids.shape:
         return mask == 0
     return _ends_in(ids, facts.model.pad_id) if facts.model and tokenizer is None else None
