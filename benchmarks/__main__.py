@@ -8,6 +8,7 @@ PARTS = (
     "scanning",
     "overlap",
     "checking",
+    "chatting",
     "sandboxing",
     "watching",
     "observing",

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import nbformat
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -76,6 +77,16 @@ def small_faults(notebook: Notebook, camera: Camera) -> None:
     camera.shoot("devices", cell, "Devices", "device-tree")
 
 
+def chat_model(notebook: Notebook, camera: Camera) -> None:
+    lesson = nbformat.read(ROOT / "notebooks" / "11-never-stops.ipynb", as_version=4)
+    sources = {cell.id: cell.source for cell in lesson.cells}
+    row_maker = sources["night-desk"].partition("\n\n\n")[0]
+    notebook.run("\n".join([sources["imports"], sources["chats"], sources["model"], row_maker]))
+    cell = notebook.run("desk = new_desk(night_row)\ntrainlab.lab(desk)")
+    cell.open("Data")
+    camera.save("served", cell.part("served").screenshot())
+
+
 def observed_loop(notebook: Notebook, camera: Camera) -> None:
     notebook.run("%load_ext trainlab")
     cell = notebook.run("%%trainlab\n" + edited(TWO_PLAYERS, "    making.zero_grad()\n", ""))
@@ -106,6 +117,7 @@ def main() -> None:
         real_example(notebook, camera)
         observed_loop(notebook, camera)
         trial(notebook, camera)
+        chat_model(notebook, camera)
         small_faults(notebook, camera)
 
 

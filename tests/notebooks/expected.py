@@ -220,6 +220,7 @@ EXPECTED = {
             "second-fix": ANSWERS_AND_STOPS,
             "night-desk solved": ANSWERS_AND_STOPS,
         },
+        applied={"second-lab": 1},
         run_once=("silent", "fix", "second-silent"),
     ),
 }
