@@ -18,6 +18,12 @@ def test_rows_that_agree_have_no_mark():
     html = page("ask YES END", "ask YES END")
     assert "the same tokens" in html
     assert "tl-differs" not in html
+    assert "<small>" not in html
+
+
+def test_a_line_break_after_the_end_is_no_difference():
+    row = tokens("ask YES END")
+    assert "tl-differs" not in served.render(ServedRow("train", 0, (*row, Token(7, "\n")), row))
 
 
 def test_each_side_marks_what_the_other_lacks():

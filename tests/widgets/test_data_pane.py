@@ -1,5 +1,6 @@
 """The Data view's figures, its slider and its rows."""
 
+import chat_kit
 import kit
 import torch
 from torch.utils.data import DataLoader, Subset
@@ -42,3 +43,12 @@ def test_a_table_shows_its_values():
 
 def test_it_says_what_to_pass():
     assert "Pass trainer=" in opened(kit.network()).text
+
+
+def test_a_conversation_as_trained_and_as_served():
+    words = chat_kit.tokenizer()
+    rows = [dict(words.apply_chat_template(x, return_dict=True)) for x in chat_kit.conversations()]
+    user = opened(kit.language_trainer(chat_kit.llama(words), rows, words))
+    assert "Row 0 of train, as trained and as served ✔ the same tokens" in user.text
+    user.set("example", 2)
+    assert "Row 1 of train, as trained" in user.text

@@ -28,12 +28,15 @@ def render(row: ServedRow) -> Markup:
     only_trained = only_served = uncounted = 0
     for kind, start, end, served_start, served_end in _compared(*ids):
         left, right = row.trained[start:end], row.served[served_start:served_end]
+        # A template may put a line break after the token on which generation stops.
+        is_past_end = served_start == len(row.served) and all(x.text.isspace() for x in left)
+        differs = kind != "equal" and not is_past_end
         if kind == "equal":
             uncounted += sum(y.counted and not x.counted for x, y in zip(left, right, strict=True))
-        else:
+        elif differs:
             only_trained, only_served = only_trained + len(left), only_served + len(right)
-        trained += _shortened(left, differs=kind != "equal")
-        served += _shortened(right, differs=kind != "equal")
+        trained += _shortened(left, differs)
+        served += _shortened(right, differs)
     counts = {"only_trained": only_trained, "only_served": only_served, "uncounted": uncounted}
     return fill("served", row=row, trained=trained, served=served, **counts)
 
