@@ -7,7 +7,7 @@ import abc
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
@@ -25,6 +25,7 @@ from trainlab.adapters.training_loop import TrainingLoop
 from trainlab.adapters.watcher import Watcher
 from trainlab.checkpoints.runs import read_run_if_any
 from trainlab.facts import LoopKind
+from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Run
 from trainlab.facts.setup import Names, OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Stage, Task
@@ -152,6 +153,10 @@ class Subject(abc.ABC):
         """Describe the library's settings for a run, or return None if they are not read."""
         return None
 
+    def preparation(self) -> Preparation | None:
+        """Say how the library cut and packed the rows, or return None if it leaves them alone."""
+        return None
+
     def batch_device(self) -> str | None:
         """Return the device that the library moves batches to, or None if the user moves them."""
         return None
@@ -223,6 +228,15 @@ class Subject(abc.ABC):
     @abc.abstractmethod
     def take_step(self, batch: object, training: bool) -> object:
         """Run one step and return its result. The step may make its own backward pass."""
+
+    @property
+    def accumulated_batches(self) -> int:
+        """How many batches the library accumulates for one optimizer step."""
+        return 1
+
+    def take_accumulated_step(self, batches: Sequence[object]) -> object:
+        """Take a training step on the first of these batches, which make one optimizer step."""
+        return self.take_step(batches[0], training=True)
 
     def loss_in(self, result: object) -> torch.Tensor | None:
         """Find the loss in what `take_step` returned."""

@@ -3,6 +3,15 @@
 from collections.abc import Sequence
 
 from trainlab.finding import Finding
+from trainlab.rules.batching.padding import PADDING_CHANGES_ROW
+from trainlab.rules.chat import answers
+from trainlab.rules.chat.format import (
+    CHAT_FORMAT_DIFFERS,
+    CHAT_ROLES_WRONG,
+    IDS_OF_OTHER_TOKENIZER,
+    START_TOKEN_DIFFERS,
+)
+from trainlab.rules.chat.lengths import ANSWERS_TRUNCATED
 from trainlab.rules.checkpoints.files import (
     CHECKPOINT_SHAPE_MISMATCH,
     NEW_HEAD_NOT_SAVED,
@@ -25,12 +34,15 @@ from trainlab.rules.learning.trial_labels import EVAL_LABELS_DISAGREE
 from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RANGE
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
+from trainlab.rules.losses.labels import NO_LABELS_COUNTED
+from trainlab.rules.losses.padding import EOS_NEVER_A_TARGET, PADDING_ATTENDED
 from trainlab.rules.optimizers.steps import LEARNING_RATE
 from trainlab.rules.saving.adapters import BASE_CHANGED_IN_MEMORY, TABLE_RESIZED_UNDER_ADAPTER
 from trainlab.rules.saving.layers import LAYER_LOST_ON_LOAD
 from trainlab.rules.saving.outputs import LOADED_MODEL_DIFFERS
 from trainlab.rules.saving.weights import SAVED_WEIGHTS_DO_NOT_FIT
-from trainlab.rules.tables.vocabulary import NEW_TOKEN_ROWS_FROZEN, OUTPUT_SIZE_MISMATCH
+from trainlab.rules.tables.frozen_rows import NEW_TOKEN_ROWS_FROZEN, UNTRAINED_TOKEN_ROWS_FROZEN
+from trainlab.rules.tables.vocabulary import OUTPUT_SIZE_MISMATCH
 
 # These only guess at a cause, so any fault that bears on training explains them better.
 _SYMPTOMS = {
@@ -45,7 +57,11 @@ _SYMPTOMS = {
 }
 _CAUSES = {
     BASE_CHANGED_IN_MEMORY: (PRETRAINED_PART_RANDOM,),
+    answers.ANSWER_NEVER_ENDS: (IDS_OF_OTHER_TOKENIZER,),
+    answers.ANSWER_NOT_COUNTED: (CHAT_ROLES_WRONG, CHAT_FORMAT_DIFFERS),
+    answers.END_NOT_COUNTED: (EOS_NEVER_A_TARGET,),
     CANNOT_OVERFIT: (GRAPH_CUT, NOTHING_TRAINABLE, INPUT_IGNORED, OUTPUT_CANNOT_REACH_TARGET),
+    CHAT_FORMAT_DIFFERS: (CHAT_ROLES_WRONG, IDS_OF_OTHER_TOKENIZER),
     EVAL_LABELS_DISAGREE: (CLASSES_RENUMBERED, SPLITS_PREPARED_DIFFERENTLY),
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
     LAYER_LOST_ON_LOAD: (OUTPUT_SIZE_MISMATCH,),
@@ -53,9 +69,13 @@ _CAUSES = {
         *(BASE_CHANGED_IN_MEMORY, NEW_HEAD_NOT_SAVED, NEW_TOKEN_ROWS_FROZEN),
         *(PRETRAINED_PART_RANDOM, TABLE_RESIZED_UNDER_ADAPTER, TRAINED_WEIGHTS_NOT_SAVED),
     ),
+    NO_LABELS_COUNTED: (ANSWERS_TRUNCATED, CHAT_ROLES_WRONG),
     NON_FINITE_LOSS: (NON_FINITE_DATA,),
+    PADDING_CHANGES_ROW: (PADDING_ATTENDED,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
     SAVED_WEIGHTS_DO_NOT_FIT: (CHECKPOINT_SHAPE_MISMATCH,),
+    UNTRAINED_TOKEN_ROWS_FROZEN: (NEW_TOKEN_ROWS_FROZEN,),
+    START_TOKEN_DIFFERS: (IDS_OF_OTHER_TOKENIZER,),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
     ZERO_GRADIENT: (INPUT_IGNORED,),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,6 +16,7 @@ from trainlab import sandbox
 from trainlab.adapters import splits
 from trainlab.adapters.hf_trainer import crashes, isolation, placement, settings, tasks
 from trainlab.adapters.hf_trainer.evaluation import TrainerEvaluator
+from trainlab.adapters.hf_trainer.sft import preparation_of
 from trainlab.adapters.hf_trainer.training import TrainerLoop
 from trainlab.adapters.hf_trainer.watching import watching_trainer
 from trainlab.adapters.plain_training import plain_loop
@@ -28,6 +29,7 @@ from trainlab.checkpoints import runs
 from trainlab.checkpoints.folder import is_checkpoint, numbered_folders, read_folder
 from trainlab.checkpoints.history import UnreadableRun, history_of
 from trainlab.facts import LoopKind
+from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Arguments, Run
 from trainlab.facts.setup import OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Task
@@ -89,6 +91,9 @@ class HuggingFaceTrainer(Subject):
 
     def training_settings(self) -> Training:
         return settings.training_of(self.trainer, self._total_steps)
+
+    def preparation(self) -> Preparation | None:
+        return preparation_of(self.trainer)
 
     def batch_device(self) -> str | None:
         return None if self.step else str(self.trainer.args.device)
@@ -193,6 +198,16 @@ class HuggingFaceTrainer(Subject):
         args = self.trainer.args  # a copy, in a rehearsal
         args.push_to_hub, args.output_dir = False, str(folder)
         self.trainer.save_model(str(folder))
+
+    @property
+    def accumulated_batches(self) -> int:
+        return 1 if self.step else int(self.trainer.args.gradient_accumulation_steps)
+
+    def take_accumulated_step(self, batches: Sequence[object]) -> object:
+        trainer = self.trainer
+        trainer.current_gradient_accumulation_steps = len(batches)
+        items = trainer._get_num_items_in_batch(list(batches), trainer.args.device)
+        return trainer.training_step(isolation.model_for_step(trainer), batches[0], items)
 
     def training_loop(self) -> TrainingLoop:
         return plain_loop(self) if self.step else TrainerLoop(self.trainer, self._total_steps)
