@@ -94,7 +94,7 @@ def test_a_pooler_that_the_base_lacks(saved):
     kit.bert(transformers.BertForMaskedLM).save_pretrained(folder)
     model = transformers.BertForSequenceClassification.from_pretrained(folder, num_labels=3)
     model = lora(model, task_type="SEQ_CLS", target_modules=["query"], modules_to_save=list(saved))
-    named = ["bert.pooler.dense.weight is frozen" in str(x) for x in kit.alarms(check(model))]
+    named = ["adapter: bert.pooler.dense.weight" in str(x) for x in kit.alarms(check(model))]
     assert named == ([] if saved else [True])
 
 
@@ -130,6 +130,19 @@ def test_a_compiled_adapter_is_saved_empty():
     model = torch.compile(lora(llama()), backend="eager")
     report = trainlab.check(trainer_of_compiled(model))
     assert kit.codes(report) == ["saved-through-wrapper"]
+
+
+@pytest.mark.parametrize("added", [0, 2])
+def test_the_transformer_within_a_sentence_transformer(added):
+    library = pytest.importorskip("sentence_transformers")
+    folder = tempfile.mkdtemp()
+    kit.bert(transformers.BertModel).save_pretrained(folder)
+    kit.tokenizer().save_pretrained(folder)
+    model = library.SentenceTransformer(folder, device="cpu")
+    model[0].auto_model.resize_token_embeddings(kit.SIZE + added, mean_resizing=False)
+    model.add_adapter(peft.LoraConfig(target_modules=["query"]))
+    codes = kit.codes(trainlab.check(model=model))
+    assert codes == (["table-resized-under-adapter"] if added else [])
 
 
 def test_a_scaling_that_was_changed():

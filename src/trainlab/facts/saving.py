@@ -81,6 +81,7 @@ class Base:
     drawn: tuple[str, ...] = ()  # frozen matrices that neither it nor the adapter's file holds
     statistics: tuple[str, ...] = ()  # BatchNorm layers whose running values are not saved
     table_rows: tuple[int, int] | None = None  # as trained and as loaded, if they differ
+    grows_table: bool = True  # the loader does, to the length of the saved tokenizer
     lost_stops: tuple[int, ...] = ()  # ids that end a generation only in memory
     stops: tuple[int, ...] = ()  # the base's own
     turn_end: str | None = None  # the lost one, if the chat template writes none of the base's

@@ -85,7 +85,9 @@ def with_weights(
         if rows := _changed_rows(ours, theirs, also):
             changed[name] = rows
     found = {id(comparison.tensors[name]) for name in keys if name in comparison.tensors}
-    drawn = tuple(name for name, x in frozen.items() if x.ndim > 1 and id(x) not in found)
+    # What the class itself freezes, such as a table of sines, it also computes.
+    learned = {name for name, x in built.named_parameters() if x.requires_grad and x.ndim > 1}
+    drawn = tuple(name for name, x in frozen.items() if name in learned and id(x) not in found)
     return replace(
         base,
         compared=compared,

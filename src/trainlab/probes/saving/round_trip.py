@@ -28,11 +28,13 @@ from trainlab.probes.splits import Surveys
 from trainlab.sandbox.network import offline
 from trainlab.sandbox.tensors import MOST_WEIGHT_BYTES
 from trainlab.skipping import CannotCheck
+from trainlab.source import is_users
 from trainlab.wording import error_text, quoted, size
 
 CHECK = "saving and loading"
 _FULL_LOAD = "a full load of the saved model"
 _OUTPUTS = "the outputs of the loaded model"
+_ONLY_PART = "only its transformer was saved and loaded"
 _BASE = "the adapter's base"
 
 
@@ -50,6 +52,7 @@ def make_round_trip(
     if model is None or not subject.asked or context.reason_not_to_run:
         return None
     saves_checkpoints = bool(run and run.arguments and run.arguments.save_strategy != "no")
+    model = _saved_part(model)
     # Of a plain module, all that can be asked is whether the trainer can write its tied weights.
     is_loadable = isinstance(_innermost(model), PreTrainedModel)
     if not (is_loadable or (saves_checkpoints and layers.shared_names(model))):
@@ -78,7 +81,8 @@ class _Trip:
         # The sandbox takes back writes to this many bytes of weights.
         self.is_small = self.nbytes <= MOST_WEIGHT_BYTES and not self.is_quantised
         self.adapter = model.peft_config[active_adapter(model)] if has_adapter(model) else None
-        tokenizer = self.subject.tokenizer
+        self.is_part = model is not self.subject.model
+        tokenizer = None if self.is_part else self.subject.tokenizer
         self.tokenizer = tokenizer if isinstance(tokenizer, PreTrainedTokenizerBase) else None
         self.base_name, self.source = "", None
         if self.adapter:
@@ -87,7 +91,7 @@ class _Trip:
             self.source = sources.folder_of(self.base_name, self.adapter.revision)
 
     def make(self, has_added_tokens: bool) -> RoundTrip:
-        written = self.subject.module_to_save()
+        written = None if self.is_part else self.subject.module_to_save()
         trip = RoundTrip(type(self.core).__name__, written is not None, self.adapter is not None)
         if self.adapter and (wrapper := _path_to(self.core, model_parts.base_of(self.model))):
             return replace(trip, wrapper=wrapper)
@@ -97,7 +101,8 @@ class _Trip:
         is_customised = has_added_tokens or getattr(self.tokenizer, "chat_template", None)
         with_tokenizer = bool(self.is_small or is_customised or self.tokenizer is None)
         self._prepare(with_tokenizer)
-        if refusal := saving.refusal_to_save(self.subject, self.model, self.folder):
+        save = self.model.save_pretrained if self.is_part else self.subject.save
+        if refusal := saving.refusal_to_save(save, self.model, self.folder):
             return replace(trip, refusal=refusal)
         if not isinstance(self.core, PreTrainedModel):
             return trip
@@ -115,6 +120,8 @@ class _Trip:
         forward = vars(self.model).get("_original_forward", self.model.forward)
         self.subject.set_mode(training=False)
         self.model.forward = forward
+        if self.is_part:
+            self.context.skip(f"what {type(self.subject.model).__name__} itself saves", _ONLY_PART)
         for config in self.model.peft_config.values() if self.adapter else ():
             config.base_model_name_or_path = str(self.source or "")  # or PEFT would ask the Hub
         if not with_tokenizer:
@@ -182,9 +189,10 @@ class _Trip:
         if self.source is None or (on_disk := weights_in(self.source)) is None:
             raise CannotCheck(f"{quoted(self.base_name)} is not on disk, and nothing is downloaded")
         found = Base(self.base_name, is_4bit=getattr(self.core, "is_loaded_in_4bit", False))
-        if self.tokenizer is not None and has_tokenizer(self.folder):
-            rows = base.table_rows(self.source, self.core, len(self.tokenizer))
-            found = replace(found, table_rows=rows)
+        # A container loads its base as it is, whatever the tokenizer's length.
+        if self.is_part or (self.tokenizer is not None and has_tokenizer(self.folder)):
+            rows = base.table_rows(self.source, self.core, len(self.tokenizer or ()))
+            found = replace(found, table_rows=rows, grows_table=not self.is_part)
         if not (self.folder / "generation_config.json").is_file():
             found = base.with_stops(found, self.source, self.core, self.tokenizer)
         # PEFT saves a resized table under the model's own name for it.
@@ -220,6 +228,15 @@ class _Trip:
         return all(
             len(x.active_adapters) == 1 and not (x.merged or x.disable_adapters) for x in adapted
         )
+
+
+def _saved_part(model: nn.Module) -> nn.Module:
+    """A library's container, as a SentenceTransformer, has its transformer save and load itself."""
+    is_container = hasattr(model, "save_pretrained") and not is_users(type(model))
+    if not is_container or isinstance(_innermost(model), PreTrainedModel):
+        return model
+    parts = (x for x in model.modules() if isinstance(_innermost(x), PreTrainedModel))
+    return next(parts, model)
 
 
 def _innermost(model: nn.Module) -> Any:

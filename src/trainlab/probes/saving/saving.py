@@ -1,6 +1,7 @@
 """Save the model as the user would. Call these only inside a rehearsal."""
 
 import collections
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import nn
 
 from trainlab import sandbox
-from trainlab.adapters.subject import Subject
 from trainlab.facts.saving import Refusal
 from trainlab.probes.saving.layers import shared_names
 from trainlab.skipping import CannotCheck
@@ -49,9 +49,9 @@ def leave_out_vocabulary(tokenizer: Any) -> None:
     tokenizer.save_pretrained = lambda to, **_: Path(to, "tokenizer_config.json").touch()
 
 
-def refusal_to_save(subject: Subject, model: nn.Module, folder: Path) -> Refusal | None:
+def refusal_to_save(save: Callable[[Path], None], model: nn.Module, folder: Path) -> Refusal | None:
     try:
-        subject.save(folder)
+        save(folder)
     except Exception as error:  # noqa: BLE001  It is the finding.
         if is_out_of_memory(error) or (isinstance(error, OSError) and error.errno):
             raise CannotCheck(f"saving failed: {error_text(error)}") from None

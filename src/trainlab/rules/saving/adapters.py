@@ -98,19 +98,28 @@ def _base_is_adapter(name: str) -> Finding:
 def table_fits(facts: Facts) -> Iterator[Finding]:
     if (base := _base(facts)) and base.table_rows:
         trained, loaded = base.table_rows
-        # Whoever pads a table means to, and pads it again. Shrinking it is an accident.
-        yield finding(
-            "note" if trained > loaded else "warning",
-            TABLE_RESIZED_UNDER_ADAPTER,
-            f"the token table was resized to {trained:,} rows, and loading the adapter builds "
-            f"{loaded:,}",
-            "AutoPeftModel grows the base's table to the length of the saved tokenizer, and never "
-            "shrinks or pads it. The saved table then raises a size mismatch.",
-            fix=Edit(
+        cause = "The base is loaded with the table that it has on disk."
+        advice = "Resize the base, save it, and add the adapter to the model loaded from there."
+        if base.grows_table:
+            cause = (
+                "AutoPeftModel grows the base's table to the length of the saved tokenizer, and "
+                "never shrinks or pads it."
+            )
+            advice = (
                 f"Resize only to grow the table to len({facts.names.tokenizer}). Or load the base "
                 f"yourself, and call resize_token_embeddings({trained}) before "
                 "PeftModel.from_pretrained."
-            ),
+            )
+        # Whoever pads a table means to, and pads it again. Shrinking it is an accident.
+        is_padded = base.grows_table and trained > loaded
+        yield finding(
+            "note" if is_padded else "warning",
+            TABLE_RESIZED_UNDER_ADAPTER,
+            f"the token table was resized to {trained:,} rows, and loading the adapter builds "
+            f"{loaded:,}",
+            cause,
+            "The saved table then raises a size mismatch.",
+            fix=Edit(advice),
         )
 
 

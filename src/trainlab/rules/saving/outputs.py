@@ -67,9 +67,9 @@ def _other_outputs(trip: RoundTrip, differ: str) -> Finding:
         return finding(
             "warning",
             LOADED_MODEL_DIFFERS,
-            f"{listed(drawn, 3)} is frozen at random values, and is not saved with the adapter",
-            f"The base's checkpoint, {quoted(trip.base.name)}, has no such weight, so each load "
-            "initialises it anew, and the outputs depend on it.",
+            f"random, frozen weights are not saved with the adapter: {listed(drawn, 3)}",
+            f"The base's checkpoint, {quoted(trip.base.name)}, lacks them, so each load "
+            "initialises them anew, and the outputs depend on them.",
             fix=Edit(f"Add modules_to_save={modules} to the adapter's config."),
         )
     if trip.differing:
