@@ -111,6 +111,20 @@ def test_an_adapter_file_that_is_not_whole(adapter, phrase):
     assert phrase in alarm(adapter, "adapter-file-incomplete")
 
 
+def test_a_model_saved_into_an_adapters_folder(adapter):
+    llama().save_pretrained(adapter)
+    assert "both a whole model and an adapter" in alarm(adapter, "folder-holds-two-saves")
+
+
+def test_shards_saved_over_a_single_file(tmp_path):
+    kit.bert().save_pretrained(tmp_path, max_shard_size="5kB")
+    assert not alarm(tmp_path)
+    kit.bert().save_pretrained(tmp_path)  # which deletes the shards, and leaves their index
+    assert not alarm(tmp_path)
+    kit.bert().save_pretrained(tmp_path, max_shard_size="5kB")
+    assert "shards of another save" in alarm(tmp_path, "folder-holds-two-saves")
+
+
 def test_an_adapters_base(adapter):
     file = adapter / "adapter_config.json"
     edit(file, base_model_name_or_path=str(adapter / "gone"))

@@ -259,8 +259,8 @@ class Subject(abc.ABC):
     def save(self, folder: Path) -> None:
         """Save what the user would save after the run. Nothing is uploaded."""
         for part in (self.model, self.tokenizer):
-            if part is not None and hasattr(part, "save_pretrained"):
-                part.save_pretrained(folder)
+            if save_pretrained := getattr(part, "save_pretrained", None):
+                save_pretrained(folder)
 
     def training_loop(self) -> TrainingLoop:
         """Make what updates the weights as a real run would."""

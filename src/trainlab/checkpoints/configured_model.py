@@ -84,8 +84,8 @@ def _built_from(config: Mapping[str, Any]) -> PreTrainedModel:
     if "auto_map" in config or "quantization_config" in config:
         raise CannotCheck("the model has code of its own, or is quantised")
     try:
-        kind = getattr(transformers, name, None)
-        if not (isinstance(kind, type) and issubclass(kind, PreTrainedModel)):
+        kind: Any = getattr(transformers, name, None)
+        if not (hasattr(kind, "config_class") and PreTrainedModel in kind.__mro__):
             raise CannotCheck(f"{quoted(name)} is not a class of transformers")
         with Sandbox({}) as sandbox, sandbox.run(), offline(), torch.device("meta"):
             model = kind(kind.config_class.from_dict(_plain_settings(config)))

@@ -152,5 +152,7 @@ class SavedModel:
     unplaced: tuple[str, ...] = ()  # keys that the class has no place for
     unfilled: tuple[str, ...] = ()  # parameters of the class that the file lacks
     misshapen: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)  # saved, and built
+    beside_adapter: bool = False  # a whole model shares its folder with another model's adapter
+    hides_shards: bool = False  # a single file of weights lies beside a sharded save
     adapter: SavedAdapter | None = None
     stops: Stops | None = None

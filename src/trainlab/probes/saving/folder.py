@@ -15,6 +15,7 @@ from trainlab.facts.checkpoints import Run
 from trainlab.facts.saving import SavedAdapter, SavedModel
 from trainlab.probes.probe import Context, probe
 
+_SINGLE_AND_SHARDED = ("model.safetensors", "model.safetensors.index.json")
 _LORA_HALF = re.compile(r"(lora_(?:embedding_)?)([AB])\b")
 # PEFT lists each usual name of a head in `modules_to_save`, and a model has one of them.
 _HEADS = frozenset({"classifier", "score", "qa_outputs"})
@@ -57,6 +58,13 @@ def _saved_model(context: Context, folder: Path, stored: StoredWeights) -> Saved
         )
     if stored.is_adapter:
         return replace(saved, adapter=_adapter(stored, config, stock))
+    base = sources.json_in(folder / "adapter_config.json").get("base_model_name_or_path")
+    saved = replace(
+        saved,
+        beside_adapter=bool(base) and Path(str(base)).name != folder.name,
+        hides_shards=all((folder / name).is_file() for name in _SINGLE_AND_SHARDED)
+        and any(folder.glob("model-*-of-*.safetensors")),
+    )
     fit = context.attempt("the saved keys against the config's class", fit_of, stored, config)
     if fit and not fit.unfilled and not (folder / "training_args.bin").is_file():
         fit = fit._replace(unplaced=())  # a published checkpoint keeps its pretraining heads

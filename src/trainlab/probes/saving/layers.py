@@ -27,7 +27,7 @@ def without_weights(model: PreTrainedModel, config: PretrainedConfig) -> PreTrai
     """Its parameters are on `meta`. Its buffers are real, since the config decides their values."""
     thread = threading.get_ident()
 
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(weight.to("meta"), weight.requires_grad)
@@ -88,7 +88,8 @@ class Comparison:
         """
         built, device = self.built, next(iter(self.tensors.values())).device
         for path, layer in self._built_layers.items():
-            for tensors in (layer._parameters, layer._buffers):
+            own_tensors: tuple[dict[str, Any], ...] = layer._parameters, layer._buffers
+            for tensors in own_tensors:
                 for key, own in tensors.items():
                     name = _joined(path, key)
                     lent: Any = self.tensors.get(name)
@@ -194,8 +195,8 @@ def _is_close(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> bool:
         return True
     if ours.shape != theirs.shape:
         return False
-    ends = (x.flatten()[-1024:].cpu().float() for x in (ours, theirs))
-    return torch.allclose(*ends, rtol=0.02, atol=1e-7)  # a cast to bfloat16 is within that
+    first, second = (x.flatten()[-1024:].cpu().float() for x in (ours, theirs))
+    return torch.allclose(first, second, rtol=0.02, atol=1e-7)  # a cast to bfloat16 is within that
 
 
 def _joined(path: str, name: str) -> str:

@@ -33,11 +33,13 @@ def with_borrowed_weights(
     return trip
 
 
-def load_model(model: PreTrainedModel, folder: Path, **options: Any) -> PreTrainedModel:
+def load_model(
+    model: PreTrainedModel, folder: Path, config: PretrainedConfig, **options: Any
+) -> PreTrainedModel:
     """With the dtype and the attention of `model`, as those are the user's to choose again."""
     attention = "sdpa" if model.config._attn_implementation == "sdpa" else "eager"
     return type(model).from_pretrained(
-        folder, dtype=model.dtype, attn_implementation=attention, **options
+        folder, config=config, dtype=model.dtype, attn_implementation=attention, **options
     )
 
 
@@ -45,7 +47,7 @@ def load_adapter(model: Any, source: Path, config: PretrainedConfig, folder: Pat
     import peft
 
     # A table or a head of another size comes back new, for the adapter's file to fill.
-    base = load_model(base_of(model), source, config=config, ignore_mismatched_sizes=True)
+    base = load_model(base_of(model), source, config, ignore_mismatched_sizes=True)
     return peft.PeftModel.from_pretrained(base, folder, active_adapter(model), torch_device="cpu")
 
 
@@ -80,7 +82,7 @@ def _differing(trained: nn.Module, loaded: nn.Module) -> tuple[str, ...]:
     theirs = tensors_of(loaded)
     return tuple(
         name
-        for name, weight in trained.named_parameters()
+        for name, weight in (*trained.named_parameters(), *trained.named_buffers())
         if name in theirs and ".original_module." not in name
-        if not is_equal(weight.detach(), theirs[name].detach())
+        if theirs[name].is_meta or not is_equal(weight.detach(), theirs[name].detach())
     )

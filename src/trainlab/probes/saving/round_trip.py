@@ -217,7 +217,7 @@ class _Trip:
                 folder = self._weights_folder
                 loaded = loading.load_adapter(self.model, self.source, self._config, folder)
             else:
-                loaded = loading.load_model(self.core, self.folder)
+                loaded = loading.load_model(self.core, self.folder, self._config)
         except Exception as error:  # noqa: BLE001  It is the finding.
             return replace(trip, refusal=Refusal("loading", error_text(error, 400)))
         return loading.with_loaded(trip, self.model, loaded, self._inputs)

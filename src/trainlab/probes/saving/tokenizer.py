@@ -40,9 +40,9 @@ def saved_tokenizer(
 
 
 def _unsaved(tokenizer: Any, model: PreTrainedModel) -> SavedTokenizer | None:
-    stock = sources.vocab_size_in(sources.folder_of(model.config.name_or_path))
-    rows = getattr(model.config.get_text_config(), "vocab_size", None)
-    grown = (rows, stock) if rows and stock and rows > stock else None
+    stock = sources.vocab_size_in(sources.folder_of(model.config.name_or_path)) or 0
+    rows = getattr(model.config.get_text_config(), "vocab_size", None) or 0
+    grown = (rows, stock) if rows > stock > 0 else None
     name = getattr(tokenizer, "name_or_path", "")
     source = sources.folder_of(name, holding="tokenizer_config.json")
     if not (source and has_tokenizer(source)):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from trainlab.edits import settings
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
-from trainlab.facts.saving import LayerChange, RoundTrip, Tie
-from trainlab.finding import Finding
+from trainlab.facts.saving import Layer, LayerChange, RoundTrip, Tie
+from trainlab.finding import Finding, Severity
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import counted, listed
 
@@ -76,14 +76,19 @@ def _layer_story(trip: RoundTrip, change: LayerChange) -> tuple[str, str, str]:
             f"the __init__ of a subclass of {trip.loader}.",
         )
     return (
-        f"{path} is a {change.trained.kind} with {listed(change.trained.shapes, 2)}, and "
-        f"{loader} builds a {change.built.kind} with {listed(change.built.shapes, 2)} there",
+        f"{path} is {_described(change.trained)}, and "
+        f"{loader} builds {_described(change.built)} there",
         "It was changed on the object, which the config does not record. Loading discards the "
         "saved weights that have no place, and leaves the missing ones newly initialised.",
         f"Compile it in place, with {path}.compile()."
         if change.trained.kind == "OptimizedModule"
         else subclass,
     )
+
+
+def _described(layer: Layer) -> str:
+    article = "an" if layer.kind[0] in "AEIOU" else "a"
+    return f"{article} {layer.kind} with {listed(layer.shapes, 2) or 'no weights'}"
 
 
 @rule(
@@ -94,7 +99,7 @@ def same_ties(facts: Facts) -> Iterator[Finding]:
     ties = facts.round_trip.ties if facts.round_trip else ()
     for tie in sorted(ties, key=lambda tie: not tie.loses_weights)[:1]:
         message, effect, fix = _tie_story(facts, tie)
-        severity = "warning" if tie.loses_weights else "note"
+        severity: Severity = "warning" if tie.loses_weights else "note"
         yield finding(severity, TIE_LOST_ON_LOAD, message, effect, fix=fix)
 
 

@@ -90,5 +90,5 @@ def _other_outputs(trip: RoundTrip, differ: str) -> Finding:
         LOADED_MODEL_DIFFERS,
         f"after saving and loading, the model's outputs {differ}",
         "Its weights come back the same, so something else was changed in memory and is not "
-        "saved, such as a buffer or an adapter's scaling.",
+        "saved, such as an unregistered tensor or an adapter's scaling.",
     )

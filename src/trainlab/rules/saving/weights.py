@@ -11,6 +11,7 @@ from trainlab.wording import counted, listed
 AFTER = ("saving.outputs",)
 
 SAVED_WEIGHTS_DO_NOT_FIT = Code("saved-weights-do-not-fit")
+FOLDER_HOLDS_TWO_SAVES = Code("folder-holds-two-saves")
 ADAPTER_FILE_INCOMPLETE = Code("adapter-file-incomplete")
 
 
@@ -41,6 +42,29 @@ def weights_have_places(facts: Facts) -> Iterator[Finding]:
     elif saved.unfilled:
         message = f"{folder} lacks {counted(len(saved.unfilled), 'weight')} that {loader} needs"
         yield finding("warning", SAVED_WEIGHTS_DO_NOT_FIT, message, unfilled, fix=fix)
+
+
+@rule("the saved model's folder holds one save", needs=lambda facts: facts.saved_model)
+def one_save(facts: Facts) -> Iterator[Finding]:
+    if not (saved := facts.saved_model):
+        return
+    if saved.beside_adapter:
+        yield finding(
+            "warning",
+            FOLDER_HOLDS_TWO_SAVES,
+            f"{saved.path.name} holds both a whole model and an adapter",
+            "from_pretrained sees adapter_config.json, and loads the adapter too. If the model was "
+            "saved after merging, it is not loaded as it was saved.",
+            fix=Edit("Keep the merged model and the adapter in folders of their own."),
+        )
+    if saved.hides_shards:
+        yield finding(
+            "warning",
+            FOLDER_HOLDS_TWO_SAVES,
+            f"{saved.path.name} holds both model.safetensors and the shards of another save",
+            "from_pretrained loads model.safetensors, even if the shards are newer.",
+            fix=Edit("Move the older of the two saves out of the folder."),
+        )
 
 
 @rule(

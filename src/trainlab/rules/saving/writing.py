@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.saving import Refusal, RoundTrip
-from trainlab.finding import Finding
+from trainlab.finding import Finding, Severity
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import listed, quoted
 
@@ -38,7 +38,7 @@ def _cannot_save(facts: Facts, refusal: Refusal) -> Finding:
             "one name. For a plain module, override the Trainer's _save to call torch.save."
         )
     when = "The run ends at its first checkpoint." if refusal.during_run else None
-    severity = "error" if refusal.during_run else "warning"
+    severity: Severity = "error" if refusal.during_run else "warning"
     return finding(severity, SAVING_FAILS, message, refusal.text, when, fix=fix)
 
 
