@@ -54,7 +54,7 @@ def vocab_size_in(folder: Path | None) -> int | None:
 def stop_ids(setting: object) -> tuple[int, ...]:
     """From an `eos_token_id`, which is an id, a list of them or None."""
     ids = setting if isinstance(setting, list | tuple) else [setting]
-    return tuple(id_ for id_ in ids if isinstance(id_, int))
+    return tuple(dict.fromkeys(id_ for id_ in ids if isinstance(id_, int)))
 
 
 def stop_ids_in(folder: Path) -> tuple[int, ...]:
