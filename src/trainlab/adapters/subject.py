@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from trainlab.adapters import splits
 from trainlab.adapters.evaluator import Evaluator
+from trainlab.adapters.objectives import EmbeddingLoss, Generator, PairFormat, ReferenceModel
 from trainlab.adapters.splits import Source, Split
 from trainlab.adapters.training_loop import TrainingLoop
 from trainlab.adapters.watcher import Watcher
@@ -245,6 +246,24 @@ class Subject(abc.ABC):
     @functools.cached_property
     def evaluator(self) -> Evaluator | None:
         """The library's loop that joins predictions and computes metrics, if it has one."""
+        return None
+
+    # An objective that compares answers. Ask these outside a rehearsal.
+
+    def pair_format(self, dataset: object) -> PairFormat | None:
+        """Say how the library has stored chosen and rejected answers in this dataset, if it has."""
+        return None
+
+    def reference(self) -> ReferenceModel | None:
+        """Return the model that the loss keeps the main one close to, if there is one."""
+        return None
+
+    def generator(self) -> Generator | None:
+        """Return what writes and scores completions, if the library trains on such."""
+        return None
+
+    def embedding_loss(self, split: str, dataset: object) -> EmbeddingLoss | None:
+        """Describe the loss over sentence embeddings that this split is trained with, if any."""
         return None
 
     # Watching a real run.

@@ -19,6 +19,8 @@ from trainlab.rules.learning.trial_labels import EVAL_LABELS_DISAGREE
 from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RANGE
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
+from trainlab.rules.losses.padding import PAD_TOKEN_MISMATCH
+from trainlab.rules.objectives import completions, embeddings, pairs, reference, rewards, scores
 from trainlab.rules.optimizers.steps import LEARNING_RATE
 
 # These only guess at a cause, so any fault that bears on training explains them better.
@@ -40,7 +42,25 @@ _CAUSES = {
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),
-    ZERO_GRADIENT: (INPUT_IGNORED,),
+    ZERO_GRADIENT: (
+        INPUT_IGNORED,
+        embeddings.EMBEDDING_LABELS,
+        embeddings.FALSE_NEGATIVES,
+        embeddings.NOTHING_TO_CONTRAST,
+        pairs.PAIRS_IDENTICAL,
+        pairs.PAIRS_REVERSED,
+        pairs.PAIRS_TRUNCATED,
+        reference.BETA_NOT_POSITIVE,
+    ),
+    completions.COMPLETIONS_CUT: (completions.COMPLETIONS_PASS_END,),
+    completions.GENERATION_FAILS: (completions.SAMPLING_CANNOT_VARY,),
+    rewards.REWARDS_DO_NOT_DIFFER: (
+        completions.COMPLETIONS_CUT,
+        completions.SAMPLING_CANNOT_VARY,
+        rewards.REWARD_FUNCTION_INPUT,
+        rewards.REWARD_FUNCTION_OUTPUT,
+    ),
+    scores.SCORE_AT_WRONG_TOKEN: (PAD_TOKEN_MISMATCH,),
 }
 
 

@@ -13,10 +13,20 @@ from torch.utils.data import DataLoader
 
 from trainlab import sandbox
 from trainlab.adapters import splits
-from trainlab.adapters.hf_trainer import crashes, isolation, placement, settings, tasks
+from trainlab.adapters.hf_trainer import (
+    crashes,
+    embedding,
+    generating,
+    isolation,
+    placement,
+    preferences,
+    settings,
+    tasks,
+)
 from trainlab.adapters.hf_trainer.evaluation import TrainerEvaluator
 from trainlab.adapters.hf_trainer.training import TrainerLoop
 from trainlab.adapters.hf_trainer.watching import watching_trainer
+from trainlab.adapters.objectives import EmbeddingLoss, Generator, PairFormat, ReferenceModel
 from trainlab.adapters.plain_training import plain_loop
 from trainlab.adapters.rehearsal import sandboxed
 from trainlab.adapters.splits import Source, Split
@@ -118,13 +128,21 @@ class HuggingFaceTrainer(Subject):
     def sources(self) -> Iterator[Source]:
         """A Trainer takes several splits only as a dict of datasets to evaluate."""
         data, held_out, names = self.data, self.eval_data, self.names
-        if self._reads_rows_of(data):
+        if several := embedding.training_sets(self.trainer, data):
+            yield from (Source(x, True, f"{names.data}[{x!r}]", several[x]) for x in several)
+            data = None
+        elif self._reads_rows_of(data):
             yield Source("train", True, names.data, data)
             data = None
         is_one_split = held_out is not None and (self.predicts or self._is_columns(held_out))
         yield from splits.sources_in(data, None if is_one_split else held_out, names)
         if is_one_split:
             yield Source("eval", False, names.eval_data, held_out)
+
+    def require_runnable(self) -> None:
+        super().require_runnable()
+        if generating.generates(self.trainer):
+            generating.require_runnable(self.trainer)
 
     def loop_kind(self, by_position: bool) -> LoopKind:
         return "step" if self.step else "trainer"
@@ -192,6 +210,19 @@ class HuggingFaceTrainer(Subject):
     def evaluator(self) -> TrainerEvaluator | None:
         return None if self.step else TrainerEvaluator(self.trainer)
 
+    def pair_format(self, dataset: object) -> PairFormat | None:
+        return preferences.pair_format(self.trainer, self.names.trainer, dataset)
+
+    def reference(self) -> ReferenceModel | None:
+        return preferences.reference_of(self.trainer, self.names.trainer)
+
+    def generator(self) -> Generator | None:
+        trainer = self.trainer
+        return generating.TrainerGenerator(trainer) if generating.generates(trainer) else None
+
+    def embedding_loss(self, split: str, dataset: object) -> EmbeddingLoss | None:
+        return embedding.loss_for(self.trainer, split, dataset)
+
     def watched(self, watcher: Watcher) -> contextlib.AbstractContextManager[object]:
         return watching_trainer(self.trainer, watcher)
 
@@ -202,8 +233,10 @@ class HuggingFaceTrainer(Subject):
             return int(trainer.args.max_steps)
         if settings.has_begun(trainer) and settings.is_running(trainer):
             return int(trainer.state.max_steps)
-        rows = self._count(trainer.train_dataset)
-        return None if rows is None else settings.steps_for(trainer.args, rows)
+        several = embedding.training_sets(trainer, trainer.train_dataset)
+        counts = list(map(self._count, several.values() if several else [trainer.train_dataset]))
+        rows = sum(filter(None, counts)) * generating.uses_of_a_row(trainer)
+        return None if None in counts else settings.steps_for(trainer.args, rows)
 
     def _is_columns(self, data: object) -> bool:
         """A dict of lists may be several splits, unless the model takes one of its keys."""

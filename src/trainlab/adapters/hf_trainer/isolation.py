@@ -16,7 +16,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from trainlab import sandbox
 from trainlab.adapters.data_parallel import keep_on_one_device
-from trainlab.adapters.hf_trainer import placement
+from trainlab.adapters.hf_trainer import generating, placement
 from trainlab.adapters.hf_trainer.settings import has_begun, users_callbacks
 from trainlab.adapters.splits import LoaderSettings
 from trainlab.inspection.fields import map_tensors
@@ -35,6 +35,7 @@ _ARGUMENT_OVERRIDES = {
     "fp16_full_eval": False,
     "bf16_full_eval": False,
     "tpu_metrics_debug": False,
+    "report_to": (),  # TRL sends its timings to these itself
 }
 _BACKWARD_OPTIONS = frozenset({"gradient", "retain_graph", "create_graph", "inputs"})
 
@@ -120,6 +121,8 @@ def isolate(trainer: Trainer) -> None:
     trainer.log = lambda *_, **__: None
     trainer.current_gradient_accumulation_steps = 1
     vars(trainer).pop("_eval_dataloaders", None)
+    if generating.generates(trainer):
+        generating.use_placeholders(trainer)
 
 
 def loader_settings(trainer: Trainer) -> LoaderSettings:

@@ -6,13 +6,15 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers import Trainer
 
-from trainlab.adapters.hf_trainer import isolation
+from trainlab.adapters.hf_trainer import generating, isolation
 from trainlab.adapters.training_loop import TrainingLoop, loss_scaler
 from trainlab.skipping import CannotCheck
 
 
 class TrainerLoop(TrainingLoop):
     def __init__(self, trainer: Trainer, total_steps: int | None) -> None:
+        if generating.generates(trainer):
+            raise CannotCheck("each step generates its own data, so a falling loss shows nothing")
         if total_steps is None:
             raise CannotCheck("the data has no length, so the Trainer needs max_steps")
         if trainer._created_lr_scheduler:  # as each `train()` does

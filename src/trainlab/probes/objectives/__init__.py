@@ -1,0 +1,1 @@
+"""Measure whether an objective that compares answers has a signal."""

@@ -1,0 +1,74 @@
+"""The columns, labels and in-batch negatives of sentence-transformers' losses."""
+
+import datasets
+import kit
+import pytest
+from chat_kit import sentences
+from objective_kit import embedder
+from rules.twins import twins
+
+import trainlab
+
+pytest.importorskip("sentence_transformers")
+
+FIRST, SECOND, THIRD = (sentences(24, seed=seed) for seed in range(3))
+
+
+@twins("false-negatives", "in-batch negatives", "no_duplicates", repairs=True)
+def test_many_questions_share_an_answer(faulty):
+    return embedder({"question": FIRST, "answer": SECOND[:4] * 6 if faulty else SECOND})
+
+
+@twins("false-negatives", "24 of 24 rows")
+def test_mining_finds_the_positive(faulty):
+    columns = {"anchor": FIRST, "positive": SECOND, "negative": SECOND if faulty else THIRD}
+    return embedder(columns, "TripletLoss")
+
+
+@twins("nothing-to-contrast", "one row")
+def test_a_batch_of_one(faulty):
+    args = {"per_device_train_batch_size": 1 if faulty else 8}
+    return embedder({"anchor": FIRST, "positive": SECOND}, args=args)
+
+
+@twins("nothing-to-contrast", "group_by_label")
+def test_classes_that_seldom_meet(faulty):
+    args = {} if faulty else {"batch_sampler": "group_by_label"}
+    return embedder({"text": FIRST, "label": [*range(12)] * 2}, "BatchAllTripletLoss", args)
+
+
+@twins("embedding-columns", "'negative' as the positive")
+def test_columns_in_alphabetical_order(faulty):
+    columns = {"anchor": FIRST, "positive": SECOND, "negative": THIRD}
+    return embedder(dict(sorted(columns.items())) if faulty else columns)
+
+
+@twins("embedding-columns", "'doc_id' as a text")
+def test_a_column_of_ids(faulty):
+    ids = {"doc_id": [f"d{row}" for row in range(24)]} if faulty else {}
+    return embedder(ids | {"query": FIRST, "passage": SECOND})
+
+
+@twins("embedding-columns", "'similarity'", "rename")
+def test_labels_of_another_name(faulty):
+    labels = {"similarity" if faulty else "score": [row / 24 for row in range(24)]}
+    return embedder({"a": FIRST, "b": SECOND} | labels, "CosineSimilarityLoss")
+
+
+@twins("embedding-labels", "from 0 to 5", "divide them by 5")
+def test_scores_out_of_five(faulty):
+    scores = [row % 6 / (1 if faulty else 5) for row in range(24)]
+    return embedder({"a": FIRST, "b": SECOND, "score": scores}, "CosineSimilarityLoss")
+
+
+@twins("embedding-labels", "ignores the column 'label'")
+def test_labelled_pairs_under_a_loss_for_positives(faulty):
+    columns = {"a": FIRST, "b": SECOND, "label": [0, 1] * 12}
+    return embedder(columns, "MultipleNegativesRankingLoss" if faulty else "ContrastiveLoss")
+
+
+def test_each_of_several_datasets_is_trained_on():
+    sets = {"clean": SECOND, "repeated": SECOND[:4] * 6}
+    data = {x: datasets.Dataset.from_dict({"anchor": FIRST, "positive": sets[x]}) for x in sets}
+    report = trainlab.check(embedder(datasets.DatasetDict(data), args={"warmup_steps": 6}))
+    assert kit.codes(report) == ["false-negatives"]

@@ -1,0 +1,188 @@
+"""Pairs of answers, the reference model, and where a score is read."""
+
+import copy
+
+import chat_kit
+import kit
+import objective_kit
+import peft
+import pytest
+import torch
+import transformers
+from chat_kit import sentences, turn
+from objective_kit import dpo, preferences, reward
+from rules.twins import twins
+
+import trainlab
+
+pytest.importorskip("trl")
+
+
+def with_shared_working():
+    rows = preferences()
+    for row, working in zip(rows, sentences(12, 30, 30), strict=True):
+        row["chosen"] = [turn("assistant", f"{working} ba")]
+        row["rejected"] = [turn("assistant", f"{working} do")]
+    return rows
+
+
+def swapped(row):
+    return row | {"chosen": row["rejected"], "rejected": row["chosen"]}
+
+
+def policy(**changes):
+    return chat_kit.llama(chat_kit.tokenizer(), **changes)
+
+
+@torch.no_grad()
+def fine_tuned(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+def lora(**changes):
+    return peft.LoraConfig(**{"task_type": "CAUSAL_LM"} | changes)
+
+
+@twins("pairs-truncated", "max_length=32", "identical tokens in 12 of 12", "keeps every pair")
+def test_the_verdict_is_cut_off(faulty):
+    return dpo(with_shared_working(), args={"max_length": 32 if faulty else 128})
+
+
+@twins("pairs-truncated", "drops 8 of 12 pairs")
+def test_long_pairs_are_dropped(faulty):
+    rows = with_shared_working()[:8] + preferences(4)
+    return reward(rows, args={"max_length": 36 if faulty else 128})
+
+
+@twins("pairs-identical", "6 of 12 pairs")
+def test_both_answers_come_from_one_column(faulty):
+    rows = preferences()
+    return dpo([x | {"rejected": x["chosen"]} if faulty else x for x in rows[:6]] + rows[6:])
+
+
+@twins("pairs-reversed", "12 of 12 pairs")
+def test_each_pair_in_both_orders(faulty):
+    rows = preferences(6)
+    return reward(rows + [swapped(row) if faulty else row for row in rows])
+
+
+@twins("pairs-reversed", "score_rejected is above score_chosen")
+def test_the_scores_prefer_the_rejected_answer(faulty):
+    scores = {"score_chosen": 2.0 if faulty else 9.0, "score_rejected": 5.0}
+    return dpo([row | scores for row in preferences()])
+
+
+def test_one_tie_is_only_a_note():
+    rows = preferences(24)
+    rows[3]["rejected"] = rows[3]["chosen"]
+    report = trainlab.check(dpo(rows))
+    assert [(x.code, x.severity) for x in report.findings] == [("pairs-identical", "note")]
+
+
+@twins("reference-differs", "name_or_path", repairs=True)
+def test_the_reference_is_reloaded_from_before_fine_tuning(faulty):
+    return dpo(model=fine_tuned(policy()) if faulty else policy())
+
+
+@twins("reference-differs", "without the adapter")
+def test_switching_the_adapter_off_loses_what_it_knows(faulty):
+    return dpo(peft_config=lora(init_lora_weights=not faulty))
+
+
+@twins("reference-differs", "precomputed")
+def test_the_policy_changes_after_its_log_probabilities_are_stored(faulty):
+    trainer = dpo(args={"precompute_ref_log_probs": True})
+    if faulty:
+        fine_tuned(trainer.model)
+    return trainer
+
+
+@twins("reference-not-frozen", "shares 12 trained weights")
+def test_a_shallow_copy_as_the_reference(faulty):
+    model = policy()
+    return dpo(model=model, ref_model=(copy.copy if faulty else copy.deepcopy)(model))
+
+
+@twins("dropout-in-policy", "attention_dropout")
+def test_dropout_that_is_no_module(faulty):
+    return dpo(model=policy(attention_dropout=0.5 if faulty else 0.0, initializer_range=0.2))
+
+
+@twins("beta-not-positive", "beta is 0")
+def test_the_beta_of_grpo(faulty):
+    return dpo(args={"beta": 0.0 if faulty else 0.1})
+
+
+def test_an_adapter_from_fine_tuning_is_its_own_reference():
+    trainer = dpo(model=fine_tuned(peft.get_peft_model(policy(), lora())))
+    assert kit.codes(trainlab.check(trainer)) == []
+
+
+def test_a_policy_that_has_trained_has_left_its_reference():
+    trainer = dpo(args={"learning_rate": 1e-3})
+    trainer.train()
+    assert "reference-differs" not in kit.codes(trainlab.check(trainer))
+
+
+def reward_loop(read, rows=None, limit=None, side="right"):
+    """A reward model and its loss, written by hand."""
+    words = kit.tokenizer(padding_side=side)
+    model = torch.nn.ModuleDict(
+        {"body": kit.gpt2(transformers.GPT2Model), "head": torch.nn.Linear(16, 1)}
+    )
+
+    def collate(pairs):
+        options = {"padding": True, "truncation": bool(limit), "max_length": limit}
+        return {
+            f"{key}_{name}": value
+            for name, texts in zip(("chosen", "rejected"), zip(*pairs, strict=True), strict=True)
+            for key, value in words(list(texts), return_tensors="pt", **options).items()
+        }
+
+    def score(batch, name):
+        ids, mask = batch[f"input_ids_{name}"], batch[f"attention_mask_{name}"]
+        states = model["body"](input_ids=ids, attention_mask=mask).last_hidden_state
+        return model["head"](states[torch.arange(len(ids)), read(mask)])
+
+    def step(batch):
+        margin = score(batch, "chosen") - score(batch, "rejected")
+        return -torch.nn.functional.logsigmoid(margin).mean()
+
+    rows = rows or list(zip(sentences(12), sentences(12, seed=1), strict=True))
+    return kit.loop(model, rows, step, collate_fn=collate) | {"tokenizer": words}
+
+
+def last_real(mask):
+    return mask.sum(1) - 1
+
+
+@twins("score-at-wrong-token", "at a padding token", "[:, -1]")
+def test_the_last_position_of_a_padded_row(faulty):
+    return reward_loop((lambda _: -1) if faulty else last_real)
+
+
+@twins("score-at-wrong-token", "padded on the left")
+def test_counting_tokens_of_a_row_padded_on_the_left(faulty):
+    return reward_loop(last_real if faulty else lambda _: -1, side="left")
+
+
+@twins("score-at-wrong-token", "padded with id 2", "config.pad_token_id")
+def test_a_collator_that_pads_with_another_id(faulty):
+    trainer = reward()
+    trainer.data_collator.pad_token_id = 2 if faulty else 0
+    return trainer
+
+
+@twins("pairs-truncated", "truncation at 8 tokens")
+def test_a_collator_of_ones_own_cuts_the_answers_away(faulty):
+    rows = [(f"{text} ba", f"{text} do") for text in sentences(12, 8, 12)]
+    return reward_loop(last_real, rows, limit=8 if faulty else None)
+
+
+def test_a_score_head_that_an_adapter_has_frozen():
+    for task, codes in ((None, ["score-head-frozen"]), ("SEQ_CLS", [])):
+        trainer = objective_kit.reward(peft_config=lora(task_type=task))
+        assert kit.codes(trainlab.check(trainer)) == codes

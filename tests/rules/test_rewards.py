@@ -1,0 +1,142 @@
+"""Groups of generated completions, and the functions that score them."""
+
+import math
+
+import chat_kit
+import kit
+import pytest
+import torch
+from chat_kit import TEXT_END, TURN_END, TURN_START, sentences
+from objective_kit import SHORT, grpo, letters
+from rules.twins import twins
+
+import trainlab
+
+pytest.importorskip("trl")
+
+
+def writer(*script):
+    """A model that writes one of each entry's tokens in turn, from the end of a prompt on."""
+    words = chat_kit.tokenizer()
+    model = chat_kit.llama(words)
+    steps = [words.convert_tokens_to_ids(list(tokens)) for tokens in (["Ċ"], *script)]
+    with torch.no_grad():
+        for weight in (model.model.embed_tokens.weight, model.lm_head.weight):
+            weight.zero_()
+        for place, tokens in enumerate(steps):
+            model.model.embed_tokens.weight[tokens, place] = 1
+            model.lm_head.weight[tokens, place - 1] = 5 if place else 0
+    return model
+
+
+def says_yes(completions, **_):
+    return [float("y" in turns[0]["content"]) for turns in completions]
+
+
+@twins("completions-cut", "max_completion_length=2", "within 5 tokens", "says_yes")
+def test_the_limit_ends_before_the_answer(faulty):
+    model = writer("ab", "cd", "ef", "yn", [TURN_END])
+    return grpo(says_yes, model, {"max_completion_length": 2 if faulty else 8})
+
+
+@twins("completions-cut", "mask_truncated_completions")
+def test_every_completion_is_masked(faulty):
+    args = {"max_completion_length": 2 if faulty else 8, "mask_truncated_completions": True}
+    return grpo(says_yes, writer("yn", "cd", "ef", [TURN_END]), args)
+
+
+@twins("completions-pass-end", "'<|im_end|>'")
+def test_the_turn_ends_in_a_token_that_does_not_stop(faulty):
+    trainer = grpo(says_yes, writer("yn", [TURN_END], "ab"))
+    if faulty:
+        stop = trainer.processing_class.convert_tokens_to_ids([TEXT_END])
+        trainer.eos_token_ids = trainer.generation_config.eos_token_id = stop
+    return trainer
+
+
+@twins("sampling-cannot-vary", "top_k=1")
+def test_greedy_sampling(faulty):
+    return grpo(args={"top_k": 1 if faulty else 50})
+
+
+@twins("generation-fails", "penalty")
+def test_a_setting_that_generate_refuses(faulty):
+    return grpo(args={"repetition_penalty": -1.0 if faulty else 1.1})
+
+
+@twins("reward-function-input", "for a string", "completion[0]['content']")
+def test_a_search_in_a_list_of_messages(faulty):
+    def has_a(completions, **_):
+        return [float("a" in (x if faulty else x[0]["content"])) for x in completions]
+
+    return grpo(has_a)
+
+
+@twins("reward-function-input", "gets a string", "TypeError")
+def test_plain_prompts_give_plain_completions(faulty):
+    def length(completions, **_):
+        return [len(text) for text in completions]
+
+    return grpo(letters if faulty else length, rows=[{"prompt": x} for x in sentences(8)])
+
+
+@twins("reward-function-input", "remove_unused_columns", "truth", repairs=True)
+def test_a_dropped_column(faulty):
+    def overlap(completions, truth, **_):
+        pairs = zip(completions, truth, strict=True)
+        return [len(set(turns[0]["content"]) & set(right)) for turns, right in pairs]
+
+    return grpo(overlap, args={"remove_unused_columns": faulty})
+
+
+@twins("reward-function-input", "needs answer", "truth")
+def test_a_column_of_another_name(faulty):
+    return grpo((lambda completions, answer, **_: []) if faulty else letters)
+
+
+@twins("reward-function-input", "special tokens")
+def test_a_tag_that_decoding_strips(faulty):
+    def tagged(completions, **_):
+        return [float(TURN_START in turns[0]["content"]) for turns in completions]
+
+    return grpo(tagged if faulty else says_yes, writer([TURN_START], "yn", [TURN_END]))
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (lambda rewards: rewards[:1], "1 reward for 32 completions"),
+        (lambda rewards: None, "returns None"),
+        (lambda rewards: [None for _ in rewards], "None for"),
+        (lambda rewards: [math.nan, *rewards[1:]], "NaN for 1 of 32"),
+        (lambda rewards: [-math.inf, *rewards[1:]], "infinity"),
+    ],
+)
+def test_what_a_function_returns(change, phrase):
+    report = trainlab.check(grpo(lambda completions, **_: change(letters(completions))))
+    assert kit.codes(report) == ["reward-function-output"]
+    assert phrase in report.findings[0].message
+
+
+@twins("rewards-do-not-differ", "8 prompts", "varies with the prompt", "under 31%")
+def test_a_reward_that_reads_only_the_prompt(faulty):
+    return grpo((lambda truth, **_: list(map(len, truth))) if faulty else letters)
+
+
+def test_hard_prompts_and_functions_for_other_tasks_are_no_fault():
+    def one_prompt(completions, truth, **_):
+        pairs = zip(letters(completions), truth, strict=True)
+        return [reward * (text == sentences(8)[0]) for reward, text in pairs]
+
+    functions = [
+        one_prompt,
+        lambda truth, **_: [None] * len(truth),
+        lambda truth, **_: [0] * len(truth),
+    ]
+    assert kit.codes(trainlab.check(grpo(functions))) == []
+
+
+def test_generating_ends_with_its_time():
+    report = trainlab.check(grpo(args=SHORT | {"max_completion_length": 2000}), scan_seconds=1e-3)
+    assert report.findings == []
+    assert any("generating was stopped" in skipped.reason for skipped in report.skipped)
