@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,6 +24,7 @@ from trainlab.adapters.hf_trainer import (
     tasks,
 )
 from trainlab.adapters.hf_trainer.evaluation import TrainerEvaluator
+from trainlab.adapters.hf_trainer.sft import preparation_of
 from trainlab.adapters.hf_trainer.training import TrainerLoop
 from trainlab.adapters.hf_trainer.watching import watching_trainer
 from trainlab.adapters.objectives import EmbeddingLoss, Generator, PairFormat, ReferenceModel
@@ -37,6 +38,7 @@ from trainlab.checkpoints import runs
 from trainlab.checkpoints.folder import is_checkpoint, numbered_folders, read_folder
 from trainlab.checkpoints.history import UnreadableRun, history_of
 from trainlab.facts import LoopKind
+from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Arguments, Run
 from trainlab.facts.setup import OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Task
@@ -98,6 +100,9 @@ class HuggingFaceTrainer(Subject):
 
     def training_settings(self) -> Training:
         return settings.training_of(self.trainer, self._total_steps)
+
+    def preparation(self) -> Preparation | None:
+        return preparation_of(self.trainer)
 
     def batch_device(self) -> str | None:
         return None if self.step else str(self.trainer.args.device)
@@ -202,6 +207,16 @@ class HuggingFaceTrainer(Subject):
             return trainer.prediction_step(model, batch, True)[0]
         items = trainer._get_num_items_in_batch([batch], trainer.args.device)
         return trainer.training_step(model, batch, items)
+
+    @property
+    def accumulated_batches(self) -> int:
+        return 1 if self.step else int(self.trainer.args.gradient_accumulation_steps)
+
+    def take_accumulated_step(self, batches: Sequence[object]) -> object:
+        trainer = self.trainer
+        trainer.current_gradient_accumulation_steps = len(batches)
+        items = trainer._get_num_items_in_batch(list(batches), trainer.args.device)
+        return trainer.training_step(isolation.model_for_step(trainer), batches[0], items)
 
     def training_loop(self) -> TrainingLoop:
         return plain_loop(self) if self.step else TrainerLoop(self.trainer, self._total_steps)
