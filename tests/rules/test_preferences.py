@@ -4,7 +4,6 @@ import copy
 
 import chat_kit
 import kit
-import objective_kit
 import peft
 import pytest
 import torch
@@ -38,7 +37,7 @@ def policy(**changes):
 def fine_tuned(model):
     for weight in model.parameters():
         if weight.requires_grad:
-            weight.add_(0.1 * torch.randn_like(weight))
+            weight.add_(0.01 * torch.randn_like(weight))
     return model
 
 
@@ -182,7 +181,33 @@ def test_a_collator_of_ones_own_cuts_the_answers_away(faulty):
     return reward_loop(last_real, rows, limit=8 if faulty else None)
 
 
-def test_a_score_head_that_an_adapter_has_frozen():
-    for task, codes in ((None, ["score-head-frozen"]), ("SEQ_CLS", [])):
-        trainer = objective_kit.reward(peft_config=lora(task_type=task))
-        assert kit.codes(trainlab.check(trainer)) == codes
+@twins("new-head-not-saved", "score", repairs=True)
+def test_a_score_head_that_an_adapter_has_frozen(faulty):
+    kind = transformers.LlamaForSequenceClassification
+    model = kind.from_pretrained(policy().name_or_path, num_labels=1)
+    adapter = lora(task_type=None if faulty else "SEQ_CLS")
+    return dpo(model=model, name="Reward", peft_config=adapter)
+
+
+@twins("reference-not-frozen", "ref_model", "copy.deepcopy")
+def test_a_second_name_for_the_policy_in_a_loop(faulty):
+    model, words = policy(), chat_kit.tokenizer()
+    ref_model = model if faulty else copy.deepcopy(model).requires_grad_(False)
+    sides = zip(sentences(8), sentences(8, seed=1), strict=True)
+    rows = [
+        {"chosen_input_ids": ids[0], "rejected_input_ids": ids[1]}
+        for ids in (
+            words(list(pair), padding=True, return_tensors="pt").input_ids for pair in sides
+        )
+    ]
+
+    def margin(of, batch):
+        chosen, rejected = (of(ids, labels=ids).loss for ids in batch.values())
+        return rejected - chosen
+
+    def step(batch):
+        with torch.no_grad():
+            start = margin(ref_model, batch)
+        return -torch.nn.functional.logsigmoid(margin(model, batch) - start)
+
+    return kit.loop(model, rows, step, batch_size=1)

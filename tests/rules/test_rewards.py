@@ -21,8 +21,7 @@ def writer(*script):
     model = chat_kit.llama(words)
     steps = [words.convert_tokens_to_ids(list(tokens)) for tokens in (["Ċ"], *script)]
     with torch.no_grad():
-        for weight in (model.model.embed_tokens.weight, model.lm_head.weight):
-            weight.zero_()
+        model.lm_head.weight.zero_()
         for place, tokens in enumerate(steps):
             model.model.embed_tokens.weight[tokens, place] = 1
             model.lm_head.weight[tokens, place - 1] = 5 if place else 0
@@ -107,7 +106,7 @@ def test_a_tag_that_decoding_strips(faulty):
     [
         (lambda rewards: rewards[:1], "1 reward for 32 completions"),
         (lambda rewards: None, "returns None"),
-        (lambda rewards: [None for _ in rewards], "None for"),
+        (lambda rewards: [None for _ in rewards], "None for every"),
         (lambda rewards: [math.nan, *rewards[1:]], "NaN for 1 of 32"),
         (lambda rewards: [-math.inf, *rewards[1:]], "infinity"),
     ],
@@ -128,11 +127,10 @@ def test_hard_prompts_and_functions_for_other_tasks_are_no_fault():
         pairs = zip(letters(completions), truth, strict=True)
         return [reward * (text == sentences(8)[0]) for reward, text in pairs]
 
-    functions = [
-        one_prompt,
-        lambda truth, **_: [None] * len(truth),
-        lambda truth, **_: [0] * len(truth),
-    ]
+    def rare_task(truth, **_):
+        return [1.0 if text == sentences(8)[-1] else None for text in truth]
+
+    functions = [one_prompt, rare_task, lambda truth, **_: [0] * len(truth)]
     assert kit.codes(trainlab.check(grpo(functions))) == []
 
 
@@ -140,3 +138,23 @@ def test_generating_ends_with_its_time():
     report = trainlab.check(grpo(args=SHORT | {"max_completion_length": 2000}), scan_seconds=1e-3)
     assert report.findings == []
     assert any("generating was stopped" in skipped.reason for skipped in report.skipped)
+
+
+@pytest.mark.parametrize(
+    ("function", "code", "phrase"),
+    [
+        (
+            lambda completions, **_: [len(x.split()) for x in completions],
+            "reward-function-input",
+            "list of messages",
+        ),
+        (lambda completions, answer, **_: [], "reward-function-input", "needs answer"),
+        (lambda completions, **_: [1.0], "reward-function-output", "1 reward for 4"),
+    ],
+)
+def test_a_crash_at_a_reward_function(function, code, phrase):
+    with pytest.raises((AttributeError, TypeError, ValueError)) as caught:
+        grpo(function).train()
+    report = trainlab.explain(caught.value)
+    assert kit.codes(report) == [code]
+    assert phrase in str(report)

@@ -1,12 +1,14 @@
 """What an adapter tells of an objective that compares answers."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
 from trainlab.facts.objectives import Completion, LossKind, ReferenceKind, Sampling
+from trainlab.wording import counted
 
 
 class PairFormat(NamedTuple):
@@ -26,6 +28,7 @@ class ReferenceModel(NamedTuple):
     model: nn.Module  # the policy itself, unless the kind is "model"
     has_trained: bool  # the policy has, and so has left its starting point
     beta: float | None = None
+    is_guess: bool = False  # only its name says that it is a reference
     # Within `active` the model is the reference. Both models run within `precision`.
     active: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     precision: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -38,6 +41,17 @@ class Reward(NamedTuple):
     weight: float
     function: Callable[..., object]  # takes keywords, and returns what the user's does
     original: object
+
+
+def missing_arguments(function: Any, keywords: Container[str]) -> tuple[str, ...]:
+    """Those that it needs, and that are not among the keywords."""
+    parameters = inspect.signature(function).parameters.values()
+    named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+    return tuple(x.name for x in named if x.default is x.empty and x.name not in keywords)
+
+
+def wrong_count(rewards: int, completions: int) -> str:
+    return f"{counted(rewards, 'reward')} for {counted(completions, 'completion')}"
 
 
 class Generated(NamedTuple):

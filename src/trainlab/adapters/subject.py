@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from trainlab.adapters import splits
+from trainlab.adapters import named_reference, splits
 from trainlab.adapters.evaluator import Evaluator
 from trainlab.adapters.objectives import EmbeddingLoss, Generator, PairFormat, ReferenceModel
 from trainlab.adapters.splits import Source, Split
@@ -28,6 +28,7 @@ from trainlab.checkpoints.runs import read_run_if_any
 from trainlab.facts import LoopKind
 from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Run
+from trainlab.facts.objectives import Groups
 from trainlab.facts.setup import Names, OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Stage, Task
 from trainlab.inspection import model_parts
@@ -50,6 +51,7 @@ class LibraryCrash(NamedTuple):
     training: bool = True  # False if that step was one of evaluation
     predicts: bool = False  # the user asked for predictions, whether or not a metric needs them
     kept_predictions: Any = None
+    scoring: Groups | None = None  # with the one reward function at which it failed
 
 
 @dataclass(frozen=True, eq=False)
@@ -270,7 +272,9 @@ class Subject(abc.ABC):
 
     def reference(self) -> ReferenceModel | None:
         """Return the model that the loss keeps the main one close to, if there is one."""
-        return None
+        variables = {**self.more, **self.variables, **named_reference.variables_of(self.step)}
+        has_trained = any(optimizer.state for optimizer in self.optimizers().values())
+        return named_reference.reference_among(variables, self.model, has_trained)
 
     def generator(self) -> Generator | None:
         """Return what writes and scores completions, if the library trains on such."""

@@ -41,6 +41,7 @@ def read_crash(error: BaseException, frames: Frames, subject: Subject) -> Crash:
         batch_shape=_batch_shape(frames),
         mismatched=mismatched_shapes(error, frames),
         join=frames.join,
+        scoring=frames.library.scoring if frames.library else None,
         stopped_for=guard_finding.code if guard_finding else None,
     )
 

@@ -10,6 +10,8 @@ def copy_as_reference(facts: Facts, reference: Reference) -> Edit:
     if facts.model and facts.model.adapter:
         return Edit("Pass no ref_model: the trainer then switches the adapter off to get one.")
     copy = f"copy.deepcopy({facts.names.model}).eval().requires_grad_(False)"
+    if "." not in reference.variable:  # it may be local to a function
+        return Edit(f"Make it a copy: {reference.variable} = {copy}")
     return Edit(code=joined("import copy", f"{reference.variable} = {copy}"))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from trainlab.facts.objectives import Groups
 from trainlab.facts.trace import Failure
 from trainlab.source import Line
 
@@ -35,6 +36,7 @@ class Crash:
     batch_shape: tuple[int, ...] = ()
     mismatched: Mismatched = field(default_factory=dict)
     join: Join | None = None  # that failed
+    scoring: Groups | None = None  # with the one reward function at which it failed
     stopped_for: str | None = None  # the code of the finding for which a watch stopped the run
 
     @property

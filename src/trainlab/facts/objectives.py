@@ -90,6 +90,7 @@ class RewardFunction:
     failure: Failure | None = None
     malformed: str | None = None  # what it returned, if that is not one number for each
     lacks: tuple[str, ...] = ()  # the arguments that it needs, and is not given
+    declined: int = 0  # the rows that it was tried on, if it gave none of them a number
     expects: CallForm | None = None  # called so, it stops failing or being constant
 
     @property
@@ -112,7 +113,7 @@ class Groups:
     columns: tuple[str, ...] = ()  # of the dataset, that the reward functions get
     dropped_columns: tuple[str, ...] = ()
     has_every_prompt: bool = False
-    with_more_room: tuple[Completion, ...] = ()  # written under a higher limit
+    with_more_room: "Groups | None" = None  # for the first prompts, under a higher limit
     failure: Failure | None = None  # of generation
 
     @property
@@ -141,6 +142,19 @@ class Groups:
     @property
     def unfinished(self) -> int:
         return sum(not each.finished for each in self.completions)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether nearly all completions end at the limit."""
+        return self.unfinished > 0 and self.unfinished >= 0.9 * len(self.completions)
+
+    @property
+    def gains_from_room(self) -> bool:
+        """Whether a higher limit lets most completions finish, and earn other rewards."""
+        longer = self.with_more_room
+        if not (longer and longer.is_scored) or 2 * longer.unfinished > len(longer.completions):
+            return False
+        return longer.rewards != self.rewards[: longer.count]
 
 
 @dataclass(frozen=True)

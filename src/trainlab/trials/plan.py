@@ -33,6 +33,7 @@ QUESTIONS = _WHOLE, _COST, _RATES, _OVERFIT, _LABELS = (
     "overfitting one batch",
     "shuffled labels",
 )
+_RATES_TO_OVERFIT = (1e-4, 1e-3)  # where no sweep finds one
 _ADDED_PER_WEIGHT = 3  # a gradient, and Adam's two moments
 
 
@@ -51,14 +52,15 @@ def _run(context: Context, facts: Facts, splits: Sequence[Split], budget: Budget
     split = next(each for each in splits if each.name == runs[0].split)
     evaluated = (x for x in splits if not x.training and isinstance(x.rows, Table) and x.size_known)
     largest = max(runs, key=lambda run: sum(array.nbytes for array in run.batch.values()))
+    anchored = bool(facts.objective and facts.objective.reference)
     with _room_for_weights(subject) as copies, sharing_a_sandbox(subject) as sandbox:
         sandbox.allow_training(copies)
         budget.announce("Taking the first steps", 0)
         setup = _set_up(subject, split, next(evaluated, None), budget)
         first = cost.first_steps(setup, largest.rows)
         spent = answer(_COST, "Timing the steps", 0.05, cost.measure_cost, setup, first)
-        sweep = answer(_RATES, "Trying learning rates", 0.1, sweep_rates, setup)
-        rates = _rates_to_try(setup, sweep)
+        sweep = answer(_RATES, "Trying learning rates", 0.1, _sweep_rates, setup, anchored)
+        rates = [setup.rate, *_RATES_TO_OVERFIT] if anchored else _rates_to_try(setup, sweep)
         overfit = answer(_OVERFIT, "Overfitting one batch", 0.6, overfit_one_batch, setup, rates)
         doing = "Training on the data"
         trained = answer(_LABELS, doing, 0.75, _test_labels, setup, rates[0], runs[0], overfit)
@@ -67,6 +69,12 @@ def _run(context: Context, facts: Facts, splits: Sequence[Split], budget: Budget
             with contextlib.suppress(CannotCheck):  # it only draws a curve
                 descent = labels.train_briefly(setup, rates[0])
     return Trial(budget.taken, first.plan, spent, sweep, overfit, descent, first.updates, test)
+
+
+def _sweep_rates(setup: Setup, anchored: bool) -> Sweep:
+    if anchored:
+        raise CannotCheck("a loss against a reference falls fastest at rates that ruin the model")
+    return sweep_rates(setup)
 
 
 def _test_labels(

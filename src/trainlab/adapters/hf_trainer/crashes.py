@@ -1,18 +1,23 @@
 """Read a Trainer's frames in a traceback."""
 
+import dataclasses
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import transformers
 from transformers import trainer_pt_utils
 
+from trainlab.adapters.objectives import missing_arguments, wrong_count
 from trainlab.adapters.subject import LibraryCrash
 from trainlab.checkpoints.folder import holds_run
+from trainlab.facts.objectives import Groups, RewardFunction
 from trainlab.facts.trace import Stage
 from trainlab.inspection.containers import columns_in
 from trainlab.inspection.kinds import is_data
 from trainlab.inspection.stack import Stack, variable_in
-from trainlab.source import is_library
+from trainlab.source import definition_of, is_library
 
 
 def crash_in(stack: Stack) -> LibraryCrash | None:
@@ -45,6 +50,41 @@ def crash_in(stack: Stack) -> LibraryCrash | None:
         training=training,
         predicts=predicted is not None,
         kept_predictions=getattr(local("all_preds", "evaluation_loop"), "tensors", None),
+        scoring=_scoring(stack, trainer),
+    )
+
+
+def _scoring(stack: Stack, trainer: Any) -> Groups | None:
+    """What a reward function was given, and what it returned, if the error came at that call."""
+    calls = stack.method_calls(trainer, "_calculate_rewards")
+    function, name, completions, keywords, returned = (
+        variable_in(calls, x)
+        for x in (
+            "reward_func",
+            "reward_func_name",
+            "completions",
+            "reward_kwargs",
+            "output_reward_func",
+        )
+    )
+    if not (inspect.isroutine(function) and completions and keywords):
+        return None
+    lacks = missing_arguments(function, {"prompts", "completions", "completion_ids", *keywords})
+    stored = getattr(trainer.train_dataset, "column_names", None) or ()
+    dropped = tuple(x for x in stored if x not in (*keywords, "prompt", "completion"))
+    found = RewardFunction(name, 1.0, definition_of(function), lacks=lacks)
+    if set(lacks) & set(dropped):
+        found = dataclasses.replace(found, expects="all columns")
+    elif not (lacks or stack.calls_of(function)):  # it has returned, or was never entered
+        if not isinstance(returned, list) or len(returned) == len(completions):
+            return None
+        found = dataclasses.replace(found, malformed=wrong_count(len(returned), len(completions)))
+    return Groups(
+        trainer.num_generations,
+        functions=(found,),
+        as_messages=not isinstance(completions[0], str),
+        columns=tuple(x for x in stored if x in keywords),
+        dropped_columns=dropped,
     )
 
 

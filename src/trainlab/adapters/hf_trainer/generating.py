@@ -132,6 +132,8 @@ class TrainerGenerator:
             keywords = scoring.args[0]
         else:
             raise CannotCheck("the trainer called no reward function")
+        if "completion_ids" not in keywords:
+            raise CannotCheck("this version of TRL does not pass the completions' ids on")
         end = self._end_of_turn() if isinstance(keywords["prompts"][0], list) else None
         completions = [self._described(ids, end) for ids in keywords["completion_ids"]]
         interrupted = any(not x.finished and x.tokens != limit for x in completions)
@@ -146,7 +148,7 @@ class TrainerGenerator:
         room = positions - input_ids.shape[1] if positions else None
         if input_ids.max() >= len(model.get_input_embeddings().weight) or (room or 1) < 1:
             raise CannotCheck("a prompt does not fit the model's tables")
-        config = options["generation_config"]
+        config = self._trainer.generation_config
         config.max_time = seconds
         config.max_new_tokens = min(filter(None, (limit, room)), default=None)
         return self._generate(input_ids=input_ids, **options)

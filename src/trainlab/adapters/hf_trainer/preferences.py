@@ -7,6 +7,7 @@ from typing import Any
 
 from trainlab.adapters.hf_trainer import generating
 from trainlab.adapters.hf_trainer.libraries import comes_from
+from trainlab.adapters.named_reference import reference_among
 from trainlab.adapters.objectives import PairFormat, ReferenceModel
 
 _COPY = "ref"  # TRL's name for its frozen copy of an adapter
@@ -29,7 +30,11 @@ def pair_format(trainer: Any, variable: str, dataset: object) -> PairFormat | No
 
 
 def reference_of(trainer: Any, variable: str) -> ReferenceModel | None:
-    if not (comes_from(trainer, "trl") and hasattr(trainer, "ref_model")):
+    has_trained = trainer.state.global_step > 0
+    if not comes_from(trainer, "trl"):
+        attributes = {f"{variable}.{name}": thing for name, thing in vars(trainer).items()}
+        return reference_among(attributes, trainer.model, has_trained)
+    if not hasattr(trainer, "ref_model"):
         return None
     beta, policy = getattr(trainer, "beta", None), trainer.model
     is_penalty = generating.generates(trainer)
@@ -40,7 +45,7 @@ def reference_of(trainer: Any, variable: str) -> ReferenceModel | None:
         ReferenceModel,
         variable=f"{variable}.ref_model",
         model=policy,
-        has_trained=trainer.state.global_step > 0,
+        has_trained=has_trained,
         beta=None if is_penalty else beta,
         precision=trainer.accelerator.autocast,
     )

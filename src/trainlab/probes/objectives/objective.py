@@ -30,9 +30,12 @@ def measure_objective(context: Context, surveys: Surveys, model: Model | None) -
         generated = attempt(groups.CHECK, groups.sample_groups, context, generator, first.split)
     elif generator:
         context.skip(groups.CHECK, "only trainlab.check generates, and only if a step runs")
+    compared = attempt("the pairs", pairs.read_pairs, context, first)
     return Objective(
-        pairs=attempt("the pairs", pairs.read_pairs, context, first),
-        reference=attempt("the reference model", reference.compare, subject, first, is_sound),
+        pairs=compared,
+        reference=attempt(
+            "the reference model", reference.compare, subject, first, is_sound, bool(compared)
+        ),
         scoring=scored,
         sampling=generator.sampling() if generator else None,
         groups=generated,

@@ -20,10 +20,10 @@ _TEXT = "One short text shows whether two models agree."  # where a batch holds 
 _EXACT, _HALF_PRECISION = 1e-4, 0.1
 
 
-def compare(subject: Subject, survey: Survey, runs: bool) -> Reference | None:
+def compare(subject: Subject, survey: Survey, runs: bool, has_pairs: bool) -> Reference | None:
     """Unless the model `runs`, only the settings and the weights are read."""
     policy, reference = subject.model, subject.reference()
-    if policy is None or reference is None:
+    if policy is None or reference is None or (reference.is_guess and not has_pairs):
         return None
     is_separate = reference.kind == "model"
     found = Reference(

@@ -2,14 +2,14 @@
 
 import copy
 import dataclasses
-import inspect
+import random
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from trainlab.adapters.objectives import Generated, Reward
+from trainlab.adapters.objectives import Generated, Reward, missing_arguments, wrong_count
 from trainlab.adapters.rehearsal import rehearsal
 from trainlab.adapters.splits import Split
 from trainlab.facts.objectives import CallForm, RewardFunction
@@ -18,24 +18,29 @@ from trainlab.probes.probe import Context
 from trainlab.skipping import CannotCheck
 from trainlab.source import definition_of
 from trainlab.tracing.failures import failure_from
-from trainlab.wording import counted
+
+_MOST_ROWS_TRIED = 1024
 
 
-def dropped_columns(split: Split, rows: Sequence[int], generated: Generated) -> dict[str, Any]:
-    """These rows' values, in the columns that the trainer removes before it scores."""
-    if split.kept_columns is None or not is_plain_arrow(split.original):
-        return {}
-    given = {*split.kept_columns, *generated.keywords}
-    return {name: x for name, x in split.original[list(rows)].items() if name not in given}
+def spread_rows(split: Split, most: int) -> list[int]:
+    """Rows from all over the data, which may be sorted by task or by difficulty."""
+    count = split.rows.count or most
+    return random.Random(0).sample(range(count), min(count, most))
 
 
-class Call:
-    """One batch of completions, to be scored."""
+class Scorer:
+    """Scores one batch of completions, which were written for these rows."""
 
-    def __init__(self, context: Context, generated: Generated, dropped: Mapping[str, Any]) -> None:
-        self._context, self._generated, self._dropped = context, generated, dropped
+    def __init__(
+        self, context: Context, split: Split, rows: Sequence[int], generated: Generated
+    ) -> None:
+        self._context, self._split, self._generated = context, split, generated
         self._keywords = generated.keywords
         self.as_messages = not isinstance(self._keywords["completions"][0], str)
+        stored = self._stored(rows)
+        self.columns = tuple(name for name in stored if name in self._keywords)
+        given = {*(split.kept_columns or stored), *self._keywords}
+        self.dropped = {name: values for name, values in stored.items() if name not in given}
 
     def score(self, reward: Reward) -> RewardFunction:
         """It has no values and no fault if the sandbox cannot run it."""
@@ -45,13 +50,32 @@ class Call:
 
     def _diagnosed(self, reward: Reward, unscored: RewardFunction) -> RewardFunction:
         found = self._called(reward, unscored, {})
-        if isinstance(reward.original, nn.Module) or not (found.failure or found.is_constant):
+        if isinstance(reward.original, nn.Module) or found.malformed:
             return found
-        for form, changes in self._other_forms():
+        if found.values and not found.numbers:
+            return dataclasses.replace(found, declined=self._rows_declined(reward, unscored))
+        for form, changes in self._other_forms() if found.failure or found.is_constant else ():
             other = self._called(reward, unscored, changes)
             if other.numbers and (found.failure or _is_better(other, found, form)):
                 return dataclasses.replace(found, expects=form)
-        return dataclasses.replace(found, lacks=_missing(reward.original, self._keywords))
+        return dataclasses.replace(found, lacks=missing_arguments(reward.original, self._keywords))
+
+    def _rows_declined(self, reward: Reward, unscored: RewardFunction) -> int:
+        """It may be for a rare task, so it gets these completions with other rows' columns."""
+        rows, at_once = spread_rows(self._split, _MOST_ROWS_TRIED), len(self._generated.completions)
+        for start in range(0, len(rows), at_once):
+            stored = self._stored([rows[x % len(rows)] for x in range(start, start + at_once)])
+            if "prompt" not in stored:
+                return 0
+            changes = {name: stored[name] for name in self.columns} | {"prompts": stored["prompt"]}
+            found = self._called(reward, unscored, changes)
+            if found.numbers or not found.values:
+                return 0
+        return len(rows)
+
+    def _stored(self, rows: Sequence[int]) -> dict[str, Any]:
+        dataset = self._split.original
+        return dataset[list(rows)] if is_plain_arrow(dataset) else {}
 
     def _called(
         self, reward: Reward, unscored: RewardFunction, changes: Mapping[str, Any]
@@ -68,7 +92,7 @@ class Call:
             except CannotCheck:
                 raise
             except Exception as error:  # noqa: BLE001  It becomes a finding.
-                failure = failure_from(error, "the forward pass")
+                failure = failure_from(error, "training")
                 if failure.out_of_memory:
                     raise CannotCheck("it ran out of memory") from None
                 return dataclasses.replace(unscored, failure=failure)
@@ -76,8 +100,8 @@ class Call:
 
     def _other_forms(self) -> Iterator[tuple[CallForm, Mapping[str, Any]]]:
         completions = self._keywords["completions"]
-        if self._dropped:
-            yield "all columns", self._dropped
+        if self.dropped:
+            yield "all columns", self.dropped
         if self.as_messages:
             texts = [turns[-1].get("content") or "" for turns in completions]
             yield "strings", {"completions": texts}
@@ -109,8 +133,7 @@ def _with_values(unscored: RewardFunction, returned: Any, wanted: int) -> Reward
     except (TypeError, ValueError, RuntimeError):
         return dataclasses.replace(unscored, malformed=reprlib.repr(returned))
     if len(values) != wanted:
-        malformed = f"{counted(len(values), 'reward')} for {counted(wanted, 'completion')}"
-        return dataclasses.replace(unscored, malformed=malformed)
+        return dataclasses.replace(unscored, malformed=wrong_count(len(values), wanted))
     return dataclasses.replace(unscored, values=values)
 
 
@@ -118,9 +141,3 @@ def _number(value: Any) -> float | None:
     if isinstance(value, str):  # `float` would take "1.0", and the trainer does not
         raise TypeError(value)
     return None if value is None else float(value)
-
-
-def _missing(function: Any, keywords: Mapping[str, object]) -> tuple[str, ...]:
-    parameters = inspect.signature(function).parameters.values()
-    named = (x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
-    return tuple(x.name for x in named if x.default is x.empty and x.name not in keywords)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.objectives import Groups, Sampling
-from trainlab.finding import Finding
+from trainlab.finding import Finding, Severity
 from trainlab.rules.phrases import raised
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import counted, listed, quoted
@@ -14,8 +14,6 @@ SAMPLING_CANNOT_VARY = Code("sampling-cannot-vary")
 GENERATION_FAILS = Code("generation-fails")
 COMPLETIONS_CUT = Code("completions-cut")
 COMPLETIONS_PASS_END = Code("completions-pass-end")
-
-_NEARLY_ALL = 0.9
 
 
 def sampling_of(facts: Facts) -> Sampling | None:
@@ -72,33 +70,38 @@ def stopping(facts: Facts) -> Iterator[Finding]:
 @rule("completions can finish", needs=_has_completions)
 def length(facts: Facts) -> Iterator[Finding]:
     sampling, groups = sampling_of(facts), groups_of(facts)
-    if not (sampling and groups) or groups.unfinished < _NEARLY_ALL * len(groups.completions):
+    if not (sampling and groups and groups.is_cut):
         return
     message = (
         f"max_completion_length={sampling.limit} cuts off {groups.unfinished:,} of "
         f"{counted(len(groups.completions), 'completion')} before they finish"
     )
-    needed = [each.tokens for each in groups.with_more_room if each.finished]
-    room, fix = (
-        None,
-        Edit("Raise max_completion_length, or see that the model writes its eos token."),
-    )
-    if helps := 2 * len(needed) > len(groups.with_more_room):
-        room = (
-            f"With more room, {len(needed)} of {len(groups.with_more_room)} finished, within "
-            f"{counted(max(needed), 'token')}."
-        )
-        fix = Edit(f"Make the trainer again with max_completion_length={2 * max(needed)}.")
+    room, fix = _more_room(groups)
+    severity: Severity = "warning"
     if sampling.masks_unfinished:
-        harm = "mask_truncated_completions=True leaves each of those out of the loss, so they give no gradient."
-        yield finding("warning", COMPLETIONS_CUT, message, harm, room, fix=fix)
-    elif helps and groups.is_scored and not groups.has_signal:
+        harm = (
+            "mask_truncated_completions=True leaves those out of the loss: they give no gradient."
+        )
+    elif groups.gains_from_room:
         harm = (
             f"Cut short, all completions of a prompt get the same reward from "
             f"{listed(x.name for x in groups.functions)}, so every advantage is zero. One ends "
             f"{quoted(groups.completions[0].text[-50:])}."
         )
-        yield finding("warning", COMPLETIONS_CUT, message, harm, room, fix=fix)
     else:
-        harm = "The reward functions see only how an answer begins."
-        yield finding("note", COMPLETIONS_CUT, message, harm, room, fix=fix)
+        severity, harm = "note", "The reward functions see only how an answer begins."
+    yield finding(severity, COMPLETIONS_CUT, message, harm, room, fix=fix)
+
+
+def _more_room(groups: Groups) -> tuple[str | None, Edit]:
+    longer = groups.with_more_room.completions if groups.with_more_room else ()
+    lengths = [each.tokens for each in longer if each.finished]
+    if 2 * len(lengths) < len(longer) or not longer:
+        return None, Edit(
+            "Raise max_completion_length, or see that the model writes its eos token."
+        )
+    return (
+        f"With more room, {len(lengths)} of {len(longer)} finished, within "
+        f"{counted(max(lengths), 'token')}.",
+        Edit(f"Make the trainer again with max_completion_length={2 * max(lengths)}."),
+    )

@@ -74,7 +74,8 @@ def columns(facts: Facts) -> Iterator[Finding]:
                 "error" if task.numeric and facts.failures else "warning",
                 EMBEDDING_COLUMNS,
                 f"{task.loss} gets the column {listed(map(quoted, stray))} as a text to embed",
-                f"Every column not named label or score is an input, in order: {listed(task.inputs, 8)}.",
+                "Every column that is not named label or score is an input, in this order: "
+                f"{listed(task.inputs, 8)}.",
                 fix=fix,
             )
         elif task.kind in ("in-batch", "triplet"):
@@ -117,7 +118,8 @@ def _bad_labels(task: EmbeddingTask) -> tuple[str, str, str] | None:
     if task.kind == "in-batch" and set(counts) in ({0, 1}, {-1, 1}):
         return (
             f"{task.loss} ignores {column}, and trains every pair as a positive",
-            f"{counts[low]:,} of {counted(total, 'pair')} are labelled {low:g}, and are pulled together too.",
+            f"{counts[low]:,} of {counted(total, 'pair')} are labelled {low:g}, and are pulled "
+            "together too.",
             "Keep only the positive pairs, or use a loss that reads labels, such as CoSENTLoss.",
         )
     if task.kind in _RANGES:
@@ -131,9 +133,10 @@ def _bad_labels(task: EmbeddingTask) -> tuple[str, str, str] | None:
         if bad:
             expected = "of 0 or 1" if is_binary else f"from {least} to {most}"
             return (
-                f"{task.loss} expects labels {expected}, and {column} runs from {low:g} to {high:g}",
-                f"{sum(counts[x] for x in bad):,} of {counted(total, 'label')} are outside that range, "
-                "where the loss cannot be met, or means something else.",
+                f"{task.loss} expects labels {expected}, and {column} runs from {low:g} to "
+                f"{high:g}",
+                f"{sum(counts[x] for x in bad):,} of {counted(total, 'label')} are outside that "
+                "range, where the loss cannot be met, or means something else.",
                 f"Scale the labels to lie between 0 and 1: divide them by {high:g}."
                 if task.kind == "cosine" and low >= 0
                 else "Label a similar pair 1, and a dissimilar pair 0.",
@@ -169,9 +172,9 @@ def duplicates(facts: Facts) -> Iterator[Finding]:
                 FALSE_NEGATIVES,
                 f"{task.false_negatives:,} of {counted(task.rows, 'row')} ({percent(share)}) meet "
                 "a duplicate of a positive among their in-batch negatives",
-                f"{task.loss} takes the other rows' texts in a batch of {task.batch_size} for wrong "
-                f"answers. Anchors or positives repeat, so right ones such as {quoted(task.example)} "
-                "are pushed away.",
+                f"{task.loss} takes the other rows' texts in a batch of {task.batch_size} for "
+                "wrong answers. Anchors or positives repeat, so right ones such as "
+                f"{quoted(task.example)} are pushed away.",
                 fix=Edit("Use BatchSamplers.NO_DUPLICATES.", code, safe=True),
             )
 

@@ -97,12 +97,22 @@ def _cause_of_gap(facts: Facts, reference: Reference) -> tuple[str, str, Edit]:
         )
     source = quoted(reference.checkpoint)
     if facts.model and facts.model.checkpoint == reference.checkpoint:
+        if facts.model.adapter:
+            return (
+                f"the reference {reference.variable} is the base model, without the adapter that "
+                "the policy starts from",
+                f"It was loaded from {source}, and lacks what the adapter has learnt, as in SFT.",
+                Edit("Pass no ref_model, or one that has the adapter merged into it."),
+            )
         return (
             f"the reference {reference.variable} has the weights from before the policy's "
             "earlier training or change",
-            f"Both name {source}. With no ref_model, the trainer reloads that name_or_path from "
-            "disk, which lacks all that was done to the model in memory, such as SFT or a merge.",
-            objectives.copy_into_reference(facts, reference, sure=True),
+            f"Both name {source}. A reference that is loaded from that name_or_path, as TRL's "
+            "is by default, lacks all that was done to the model in memory, such as SFT or a "
+            "merge.",
+            objectives.copy_into_reference(
+                facts, reference, sure=reference.variable.startswith(facts.names.trainer)
+            ),
         )
     return (
         f"the reference {reference.variable} is not the model that the policy starts from",

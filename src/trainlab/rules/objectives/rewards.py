@@ -7,6 +7,7 @@ from trainlab.edits import settings
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.objectives import Groups, RewardFunction
+from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Severity
 from trainlab.rules.objectives.completions import groups_of, sampling_of
 from trainlab.rules.phrases import raised
@@ -20,24 +21,36 @@ REWARD_FUNCTION_INPUT = Code("reward-function-input")
 REWARD_FUNCTION_OUTPUT = Code("reward-function-output")
 REWARDS_DO_NOT_DIFFER = Code("rewards-do-not-differ")
 
-_ENOUGH_GROUPS = 8
+_ENOUGH_GROUPS = 16
 _DOUBT = 0.05
 
 
-def _was_called(facts: Facts) -> object:
-    return (groups := groups_of(facts)) and groups.functions
+def _calls(facts: Facts) -> Groups | None:
+    """The probe's calls of the reward functions, or else the call at which a real run failed."""
+    groups = groups_of(facts) or (facts.crash.scoring if facts.crash else None)
+    return groups if groups and groups.functions else None
+
+
+def _failed_call(facts: Facts, _: Failure) -> object:
+    return facts.crash and facts.crash.scoring
 
 
 def _is_scored(facts: Facts) -> object:
     return (groups := groups_of(facts)) and groups.is_scored
 
 
-@rule("each reward function can read what it is given", needs=_was_called, shown=_is_scored)
+@rule(
+    "each reward function can read what it is given",
+    needs=_calls,
+    shown=_is_scored,
+    explains=_failed_call,
+)
 def inputs(facts: Facts) -> Iterator[Finding]:
-    if (groups := groups_of(facts)) is None:
+    if (groups := _calls(facts)) is None:
         return
     for function in groups.functions:
-        if failure := function.failure:
+        crash = facts.crash.failure if facts.crash and not function.malformed else None
+        if failure := function.failure or crash:
             problem, cause, fix = _misreading(facts, groups, function)
             message = f"the reward function {function.name} {problem}"
             at = failure.line or function.defined_at
@@ -90,14 +103,20 @@ def _misreading(facts: Facts, groups: Groups, function: RewardFunction) -> tuple
         advice = "Name each argument after a keyword or a column, and take the rest as **kwargs."
         return f"needs {listed(function.lacks)}, which it is not given", call, Edit(advice)
     advice = "Take **kwargs, and return a reward for any text that the model may write."
-    return "fails on the model's completions", call, Edit(advice)
+    form = (
+        "a list of messages, with its text at [0]['content']" if groups.as_messages else "a string"
+    )
+    return "fails on the model's completions", f"{call} Each completion is {form}.", Edit(advice)
 
 
 @rule(
-    "each reward function returns a number for each completion", needs=_was_called, shown=_is_scored
+    "each reward function returns a number for each completion",
+    needs=_calls,
+    shown=_is_scored,
+    explains=_failed_call,
 )
 def outputs(facts: Facts) -> Iterator[Finding]:
-    if (groups := groups_of(facts)) is None:
+    if (groups := _calls(facts)) is None:
         return
     for function in groups.functions:
         if fault := _bad_output(groups, function):
@@ -120,14 +139,20 @@ def _bad_output(groups: Groups, function: RewardFunction) -> tuple[Severity, str
     among = f"of {counted(len(function.values), 'completion')}"
     if infinite := sum(map(math.isinf, function.numbers)):
         return "error", f"infinity for {infinite:,} {among}", "Their groups' advantages are NaN."
-    harm = "The trainer takes that for 'does not apply', so a bad answer is not penalised."
-    if nan := sum(x is not None and math.isnan(x) for x in function.values):
-        if _skips_single_answers(groups, function) or not function.numbers:
-            return "warning", f"NaN for {nan:,} {among}", harm
-        return None
-    is_unscored = groups.is_scored and all(x is None for group in groups.rewards for x in group)
-    if is_unscored or (len(groups.functions) == 1 and _skips_single_answers(groups, function)):
-        return "warning", f"None for {function.values.count(None):,} {among}", harm
+    has_nan = any(x is not None and math.isnan(x) for x in function.values)
+    nothing = "NaN" if has_nan else "None"
+    if function.declined and not function.numbers:
+        return (
+            "warning",
+            f"{nothing} for every completion, with each of {counted(function.declined, 'row')}",
+            "The trainer takes that for 'does not apply', so this function never adds to a reward.",
+        )
+    if _skips_single_answers(groups, function) and (has_nan or len(groups.functions) == 1):
+        return (
+            "warning",
+            f"{nothing} for {len(function.values) - len(function.numbers):,} {among}",
+            "The trainer takes that for 'does not apply', so a bad answer is not penalised.",
+        )
     return None
 
 
@@ -178,7 +203,8 @@ def _reasons(facts: Facts, groups: Groups) -> Iterator[str]:
         elif function.numbers and not is_repeated and len(groups.functions) == 1:
             yield f"{function.name} varies with the prompt, and not with the completion."
     if sampling and 2 * groups.unfinished > len(texts):
-        yield f"{groups.unfinished:,} of {len(texts):,} were cut at max_completion_length={sampling.limit}."
+        limit = f"max_completion_length={sampling.limit}"
+        yield f"{groups.unfinished:,} of {len(texts):,} were cut off at {limit}."
     yield f"One completion is {quoted(texts[0])}."
 
 
@@ -190,5 +216,5 @@ def _idle_functions(groups: Groups) -> Iterator[Finding]:
             f"{listed(idle)} gave one constant reward to all "
             f"{counted(len(groups.completions), 'completion')}",
             "The other reward functions carry the signal. That is usual for a goal that the "
-            "model does not reach yet.",
+            "model always reaches, or does not reach yet.",
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from trainlab.edits import settings
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.objectives import Scoring
@@ -37,9 +36,7 @@ def _cause(facts: Facts, scoring: Scoring) -> tuple[str, Edit]:
         return (
             f"The batch is padded with id {scoring.pad_id}, and the model looks for the last "
             f"token that is not its config.pad_token_id, {model.pad_id}.",
-            Edit(
-                f"Pad with the tokenizer's pad token, and set {settings.config_of(facts)}.pad_token_id to that."
-            ),
+            Edit("Give the collator, the tokenizer and config.pad_token_id the same pad token."),
         )
     if scoring.pads_left:
         return (
