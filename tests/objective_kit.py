@@ -57,6 +57,7 @@ def embedder(columns, loss="MultipleNegativesRankingLoss", args=None, **parts):
     kit.bert(transformers.BertModel).save_pretrained(folder)
     kit.tokenizer().save_pretrained(folder)
     model = st.SentenceTransformer(folder, device="cpu", local_files_only=True)
+    model.model_card_data.generate_widget_examples = False  # which takes a while
     settings = kit.arguments(st.SentenceTransformerTrainingArguments, use_cpu=True, **args or {})
     made = getattr(losses, loss)(model) if isinstance(loss, str) else loss(model)
     data = datasets.Dataset.from_dict(columns) if type(columns) is dict else columns

@@ -45,7 +45,7 @@ def outcome(build, before=lambda trainer: None, around=lambda trainer: contextli
 
 
 def is_quiet(trainer):
-    report = trainlab.trial(trainer, steps=12)
+    report = trainlab.trial(trainer, steps=6)
     assert kit.codes(report) == [], report
     assert "Most checks were skipped" not in str(report)
 

@@ -9,7 +9,7 @@ from rules.twins import twins
 
 import trainlab
 
-pytest.importorskip("sentence_transformers")
+st = pytest.importorskip("sentence_transformers")
 
 FIRST, SECOND, THIRD = (sentences(24, seed=seed) for seed in range(3))
 
@@ -70,5 +70,25 @@ def test_labelled_pairs_under_a_loss_for_positives(faulty):
 def test_each_of_several_datasets_is_trained_on():
     sets = {"clean": SECOND, "repeated": SECOND[:4] * 6}
     data = {x: datasets.Dataset.from_dict({"anchor": FIRST, "positive": sets[x]}) for x in sets}
-    report = trainlab.check(embedder(datasets.DatasetDict(data), args={"warmup_steps": 6}))
-    assert kit.codes(report) == ["false-negatives"]
+
+    def one_loss_each(model):
+        return dict.fromkeys(
+            sets, st.sentence_transformer.losses.MultipleNegativesRankingLoss(model)
+        )
+
+    trainer = embedder(datasets.DatasetDict(data), one_loss_each, {"warmup_steps": 6})
+    assert kit.codes(trainlab.check(trainer)) == ["false-negatives"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [("BinaryCrossEntropyLoss", {"label": [0.0, 1.0] * 12}), ("MultipleNegativesRankingLoss", {})],
+)
+def test_a_healthy_cross_encoder(tmp_path, loss, labels):
+    kit.bert(num_labels=1).save_pretrained(tmp_path)
+    kit.tokenizer().save_pretrained(tmp_path)
+    model = st.CrossEncoder(str(tmp_path), device="cpu", local_files_only=True)
+    settings = kit.arguments(st.CrossEncoderTrainingArguments, use_cpu=True)
+    data = datasets.Dataset.from_dict({"query": FIRST, "answer": SECOND} | labels)
+    made = getattr(st.cross_encoder.losses, loss)(model)
+    assert kit.codes(trainlab.check(st.CrossEncoderTrainer(model, settings, data, loss=made))) == []

@@ -58,6 +58,10 @@ def test_greedy_sampling(faulty):
     return grpo(args={"top_k": 1 if faulty else 50})
 
 
+def test_a_temperature_of_zero():
+    assert kit.codes(trainlab.check(grpo(args={"temperature": 0.0}))) == ["sampling-cannot-vary"]
+
+
 @twins("generation-fails", "penalty")
 def test_a_setting_that_generate_refuses(faulty):
     return grpo(args={"repetition_penalty": -1.0 if faulty else 1.1})

@@ -75,5 +75,5 @@ class EmbeddingLoss(NamedTuple):
     name: str
     kind: LossKind
     symmetric: bool
-    inputs: tuple[str, ...]  # the dataset's columns, in order
-    label: str | None
+    label_columns: tuple[str, ...]  # the first of these that a row has is its label
+    own_columns: tuple[str, ...]  # that the library adds. Any other is an input

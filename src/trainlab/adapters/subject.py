@@ -280,7 +280,7 @@ class Subject(abc.ABC):
         """Return what writes and scores completions, if the library trains on such."""
         return None
 
-    def embedding_loss(self, split: str, dataset: object) -> EmbeddingLoss | None:
+    def embedding_loss(self, split: str) -> EmbeddingLoss | None:
         """Describe the loss over sentence embeddings that this split is trained with, if any."""
         return None
 

@@ -140,6 +140,10 @@ class Groups:
         return any(len(set(group) - {None}) > 1 for group in self.rewards)
 
     @property
+    def best_reward(self) -> float:
+        return max((x for group in self.rewards for x in group if x is not None), default=-math.inf)
+
+    @property
     def unfinished(self) -> int:
         return sum(not each.finished for each in self.completions)
 
@@ -150,11 +154,11 @@ class Groups:
 
     @property
     def gains_from_room(self) -> bool:
-        """Whether a higher limit lets most completions finish, and earn other rewards."""
+        """Whether a higher limit lets most completions finish, and earn more."""
         longer = self.with_more_room
         if not (longer and longer.is_scored) or 2 * longer.unfinished > len(longer.completions):
             return False
-        return longer.rewards != self.rewards[: longer.count]
+        return longer.has_signal or longer.best_reward > self.best_reward
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,7 @@ class LossCall:
     target_are: Literal["probabilities", "log-probabilities", "other"] = "other"
     line: Line | None = None
     scores_line: Line | None = None
+    stretched: bool = False  # the scores are a sigmoid's, multiplied to reach beyond 1
     scores_shared: bool = False  # what that line makes also feeds another term or layer
     target_range: tuple[float, float] | None = None  # of a target of floats
     swapped: bool = False  # the scores come from the batch, and the target from the model

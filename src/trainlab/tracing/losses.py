@@ -103,6 +103,7 @@ def _loss_call(name: str, args: Args, kwargs: Kwargs, provenance: Provenance) ->
         target_are=_nature(target),
         line=site.line if site else None,
         target_range=_range(target) if name.startswith("binary_cross_entropy") else None,
+        stretched=came.operation == "sigmoid" and (_range(scores) or (0, 0))[1] > 1,
         swapped=bool(came.carries) and not came.learned and wanted.learned,
         over_batch=came.operation.endswith("softmax")
         and _sums_over_batch(scores)

@@ -63,7 +63,9 @@ def _run(context: Context, facts: Facts, splits: Sequence[Split], budget: Budget
         rates = [setup.rate, *_RATES_TO_OVERFIT] if anchored else _rates_to_try(setup, sweep)
         overfit = answer(_OVERFIT, "Overfitting one batch", 0.6, overfit_one_batch, setup, rates)
         doing = "Training on the data"
-        trained = answer(_LABELS, doing, 0.75, _test_labels, setup, rates[0], runs[0], overfit)
+        trained = answer(
+            _LABELS, doing, 0.75, _test_labels, setup, rates[0], runs[0], overfit, anchored
+        )
         descent, test = trained or (None, None)
         if descent is None:
             with contextlib.suppress(CannotCheck):  # it only draws a curve
@@ -78,8 +80,10 @@ def _sweep_rates(setup: Setup, anchored: bool) -> Sweep:
 
 
 def _test_labels(
-    setup: Setup, rate: float | None, run: DryRun, overfit: Overfit | None
+    setup: Setup, rate: float | None, run: DryRun, overfit: Overfit | None, anchored: bool
 ) -> tuple[Descent, LabelTest]:
+    if anchored:
+        raise CannotCheck("a preference has no labels apart from its answers")
     if overfit and overfit.is_stuck and not overfit.still_falling:
         raise CannotCheck("a model that cannot fit one batch would learn no labels either")
     return labels.train_and_test(setup, rate, labels.label_field(run))

@@ -235,8 +235,8 @@ class HuggingFaceTrainer(Subject):
         trainer = self.trainer
         return generating.TrainerGenerator(trainer) if generating.generates(trainer) else None
 
-    def embedding_loss(self, split: str, dataset: object) -> EmbeddingLoss | None:
-        return embedding.loss_for(self.trainer, split, dataset)
+    def embedding_loss(self, split: str) -> EmbeddingLoss | None:
+        return embedding.loss_for(self.trainer, split)
 
     def watched(self, watcher: Watcher) -> contextlib.AbstractContextManager[object]:
         return watching_trainer(self.trainer, watcher)

@@ -33,20 +33,18 @@ def training_sets(trainer: Any, data: object) -> Mapping[str, object] | None:
     return data if comes_from(trainer, _PACKAGE) and isinstance(data, Mapping) else None
 
 
-def loss_for(trainer: Any, name: str, dataset: object) -> EmbeddingLoss | None:
+def loss_for(trainer: Any, name: str) -> EmbeddingLoss | None:
     """`name` is the dataset's, if there are several."""
-    columns = getattr(dataset, "column_names", None)
     is_usual = type(trainer.data_collator).__module__.startswith(_PACKAGE)
-    if not (comes_from(trainer, _PACKAGE) and is_usual and columns):
+    if not (comes_from(trainer, _PACKAGE) and is_usual):
         return None
     loss = trainer.loss.get(name) if isinstance(trainer.loss, Mapping) else trainer.loss
     while isinstance(getattr(loss, "loss", None), nn.Module):  # as MatryoshkaLoss wraps one
         loss = loss.loss
-    label = next((x for x in trainer.data_collator.valid_label_columns if x in columns), None)
-    inputs = tuple(x for x in columns if x not in (label, "dataset_name"))
+    labels = tuple(trainer.data_collator.valid_label_columns)
     kind, title = _kind_of(loss), type(loss).__name__
     both_ways = "Symmetric" in title or "doc_to_query" in getattr(loss, "directions", ())
-    return EmbeddingLoss(title, kind, both_ways, inputs, label)
+    return EmbeddingLoss(title, kind, both_ways, labels, ("dataset_name",))
 
 
 def _kind_of(loss: object) -> LossKind:

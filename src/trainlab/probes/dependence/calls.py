@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from trainlab.inspection import model_parts
-from trainlab.inspection.fields import fields_of, is_readable, map_tensors
+from trainlab.inspection.fields import fields_of, is_readable, map_tensors, tensors_in
 from trainlab.sandbox.autograd_graph import nodes_of
 from trainlab.tracing.loop.follower import Follower
 from trainlab.tracing.loop.models import Module
@@ -109,7 +109,10 @@ class CallCollector(Follower):
             graph = set(nodes_of([tensor]))
             return tuple(name for name, node in pending.nodes.items() if node in graph)
 
-        if not (outputs := leading_to(total)) and pending.own_loss:
+        # A loss module that tokenizes its texts itself is given no tensor but the labels.
+        args = pending.call.args
+        takes_tensors = not args or bool(list(tensors_in(args[:1])))
+        if not (outputs := leading_to(total)) and pending.own_loss and takes_tensors:
             return dataclasses.replace(pending.call, outputs=(SCORES,), losses=(pending.own_loss,))
         losses = (dataclasses.replace(x, outputs=leading_to(scores)) for scores, x in self._losses)
         fed = tuple(loss for loss in losses if loss.outputs)

@@ -2,69 +2,72 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-from trainlab.adapters.splits import Batch, Split
+from trainlab.adapters.rehearsal import rehearsal
+from trainlab.adapters.splits import Split
 from trainlab.adapters.subject import Subject
 from trainlab.facts.objectives import EmbeddingTask
-from trainlab.inspection.blocks import is_plain_arrow
-from trainlab.skipping import CannotCheck
+from trainlab.probes.survey import Survey
 
-_MOST_ROWS = 20_000
+_Batches: TypeAlias = Sequence[Sequence[Any]]  # of rows, or of one part of each row
+
+_MOST_ROWS = 5000
 
 
-def read_task(subject: Subject, split: Split) -> EmbeddingTask | None:
-    if (loss := subject.embedding_loss(split.name, split.original)) is None:
+def read_task(subject: Subject, survey: Survey) -> EmbeddingTask | None:
+    """Its figures are for the first batches that the trainer's sampler draws."""
+    split = survey.split
+    if not survey.runs[0].raw or (loss := subject.embedding_loss(split.name)) is None:
         return None
-    dataset = split.original
-    if not (hasattr(dataset, "data") and split.sampled):
-        raise CannotCheck("the batches of a stream are not drawn in advance")
-    kinds = {name: getattr(kind, "dtype", "") for name, kind in dataset.features.items()}
-    numeric = [name for name, kind in kinds.items() if kind.startswith(("int", "float", "bool"))]
+    with rehearsal(subject):
+        first: Any = split.rows.fetch(split.batch(0))[0]
+        is_light = all(isinstance(x, str | numbers.Real) for x in first.values())
+        batches = _first_batches(split) if is_light else []  # pictures are slow to read
+    label = next((name for name in loss.label_columns if name in first), None)
+    inputs = tuple(name for name in first if name not in (label, *loss.own_columns))
     task = EmbeddingTask(
         split.variable,
         loss.name,
         loss.kind,
         loss.symmetric,
-        loss.inputs,
-        numeric=tuple(name for name in loss.inputs if name in numeric),
-        label=loss.label,
+        inputs,
+        numeric=tuple(name for name in inputs if isinstance(first[name], numbers.Real)),
+        label=label,
         batch_size=split.batch_size,
+        rows=sum(map(len, batches)),
     )
-    if not is_plain_arrow(dataset):  # a transform decides what the loss gets
-        raise CannotCheck("the dataset has a transform")
-    batches = split.sampled[: max(1, _MOST_ROWS // split.batch_size)]
-    if loss.label in numeric:
-        labels = dataset.select_columns(loss.label).with_format("arrow")[:][0].to_pylist()
-        counts = collections.Counter(label for label in labels if label is not None)
-        task = dataclasses.replace(task, label_counts=dict(counts))
-        if loss.kind == "by class":
-            return _with_classes(task, [[labels[row] for row in batch] for batch in batches])
-    has_texts = len(loss.inputs) > 1 and all("string" in kinds[name] for name in loss.inputs)
-    if loss.kind in ("in-batch", "triplet") and has_texts:
-        return _with_negatives(task, dataset, batches)
+    if label:
+        task = _with_labels(task, [[row[label] for row in batch] for batch in batches])
+    if loss.kind in ("in-batch", "triplet") and len(inputs) > 1:
+        texts = [[tuple(row[name] for name in inputs) for row in batch] for batch in batches]
+        task = _with_negatives(task, texts)
     return task
 
 
-def _with_classes(task: EmbeddingTask, batches: Sequence[Sequence[Hashable]]) -> EmbeddingTask:
+def _first_batches(split: Split) -> list[list[Any]]:
+    most = max(1, _MOST_ROWS // split.batch_size)
+    batches = list(map(split.batch, range(min(split.batch_count or most, most))))
+    rows = iter(split.rows.fetch([row for batch in batches for row in batch]))
+    return [list(itertools.islice(rows, len(batch))) for batch in batches]
+
+
+def _with_labels(task: EmbeddingTask, batches: _Batches) -> EmbeddingTask:
+    labels = (x for batch in batches for x in batch if isinstance(x, int | float))
     alone = sum(list(collections.Counter(batch).values()).count(1) for batch in batches)
-    return dataclasses.replace(task, rows=sum(map(len, batches)), alone=alone)
+    return dataclasses.replace(task, label_counts=dict(collections.Counter(labels)), alone=alone)
 
 
-def _with_negatives(task: EmbeddingTask, dataset: Any, batches: Sequence[Batch]) -> EmbeddingTask:
-    numbers = [row for batch in batches for row in batch]
-    table = dataset.select_columns(task.inputs).with_format("arrow")[numbers]
-    rows = list(zip(*(table[name].to_pylist() for name in task.inputs), strict=True))
-    remaining = iter(rows)
-    grouped = ([next(remaining) for _ in batch] for batch in batches)
-    found = [x for batch in grouped for x in _false_negatives(batch) if task.kind == "in-batch"]
+def _with_negatives(task: EmbeddingTask, batches: _Batches) -> EmbeddingTask:
+    found = [x for batch in batches if task.kind == "in-batch" for x in _false_negatives(batch)]
     return dataclasses.replace(
         task,
-        rows=len(rows),
         false_negatives=len(found),
         example=str(collections.Counter(found).most_common(1)[0][0]) if found else "",
-        own_negatives=sum(positive in negatives for _, positive, *negatives in rows),
+        own_negatives=sum(row[1] in row[2:] for batch in batches for row in batch),
     )
 
 

@@ -1,6 +1,7 @@
 """Have the policy write groups of completions, until their rewards are seen to differ."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -55,7 +56,7 @@ class _Sampler:
         self._deadline = time.monotonic() + self._seconds
 
     def extended(self, groups: Groups, prompts: Sequence[int], limit: int | None) -> Groups:
-        """Add a group for each prompt. If generating is interrupted, add only the faults."""
+        """Add a group for each prompt. A group that is interrupted is left out."""
         subject, split = self._context.subject, self._split
         rows = [row for row in prompts for _ in range(groups.size)]
         self._context.progress("Generating completions", 0.5)
@@ -85,11 +86,12 @@ class _Sampler:
 
     def _with_scores(self, groups: Groups, rows: Sequence[int], generated: Generated) -> Groups:
         scorer = Scorer(self._context, self._split, rows, generated)
-        functions = [scorer.score(reward) for reward in self._generator.rewards()]
-        completions = (*groups.completions, *generated.completions)
-        if generated.interrupted:
-            completions = groups.completions
-            functions = [dataclasses.replace(each, values=()) for each in functions]
+        kept = _in_whole_groups(generated, groups.size)
+        completions = (*groups.completions, *itertools.compress(generated.completions, kept))
+        functions = [
+            dataclasses.replace(each, values=tuple(itertools.compress(each.values, kept)))
+            for each in map(scorer.score, self._generator.rewards())
+        ]
         return dataclasses.replace(
             groups,
             completions=completions,
@@ -101,6 +103,13 @@ class _Sampler:
             dropped_columns=tuple(scorer.dropped),
             has_every_prompt=len(completions) // groups.size == self._split.rows.count,
         )
+
+
+def _in_whole_groups(generated: Generated, size: int) -> list[bool]:
+    """For each completion, whether all of its group ended as they would in training."""
+    ended = [each.finished or not generated.interrupted for each in generated.completions]
+    starts = range(0, len(ended), size)
+    return [all(ended[start : start + size]) for start in starts for _ in range(size)]
 
 
 def _joined(before: RewardFunction, now: RewardFunction) -> RewardFunction:

@@ -22,7 +22,7 @@ def measure_objective(context: Context, surveys: Surveys, model: Model | None) -
     first, generator = trained[0], subject.generator()
     is_sound = first.traced and all(run.trace.sound for run in first.runs)
     is_thorough = is_sound and subject.asked and not context.sparing
-    tasks = (attempt("the negatives", embeddings.read_task, subject, x.split) for x in trained)
+    tasks = (attempt("the negatives", embeddings.read_task, subject, x) for x in trained)
     scored = generated = None
     if is_thorough:
         scored = attempt("where a score is read", scoring.find_reads, subject, first, model)

@@ -113,7 +113,8 @@ def _mismatch(call: LossCall, out_of_range: bool) -> _Mismatch | None:
                 patch=calls.set_axis(call.scores_line, [made_by], axis),
             ),
         )
-    if name in ("cross_entropy", "binary_cross_entropy_with_logits") and made_by in _SQUASHING:
+    is_squashed = made_by in _SQUASHING and not (call.stretched and name == "cross_entropy")
+    if name in ("cross_entropy", "binary_cross_entropy_with_logits") and is_squashed:
         return _Mismatch(
             f"expects raw logits and gets probabilities, from {made_by}",
             f"It applies {'softmax' if name == 'cross_entropy' else 'sigmoid'} again itself, so "

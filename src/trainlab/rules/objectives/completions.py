@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
 from trainlab.facts.objectives import Groups, Sampling
+from trainlab.facts.trace import Failure
 from trainlab.finding import Finding, Severity
 from trainlab.rules.phrases import raised
 from trainlab.rules.rule import Code, finding, rule
@@ -28,7 +29,21 @@ def _has_completions(facts: Facts) -> object:
     return (groups := groups_of(facts)) and groups.completions
 
 
-@rule("the completions of one prompt are sampled, and so can differ", needs=sampling_of)
+def _zero_temperature(facts: Facts, failure: Failure) -> object:
+    """The trainer divides the logits by it."""
+    sampling = sampling_of(facts)
+    return (
+        sampling
+        and "temperature" in str(sampling.greedy_by)
+        and failure.error in ("ZeroDivisionError", "ValueError")
+    )
+
+
+@rule(
+    "the completions of one prompt are sampled, and so can differ",
+    needs=sampling_of,
+    explains=_zero_temperature,
+)
 def variety(facts: Facts) -> Iterator[Finding]:
     sampling, groups = sampling_of(facts), groups_of(facts)
     if sampling and sampling.greedy_by and not (groups and groups.has_signal):
