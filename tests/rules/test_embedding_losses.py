@@ -5,7 +5,7 @@ import kit
 import pytest
 from chat_kit import sentences
 from objective_kit import embedder
-from rules.twins import twins
+from rules.twins import fires, twins
 
 import trainlab
 
@@ -19,16 +19,14 @@ def test_many_questions_share_an_answer(faulty):
     return embedder({"question": FIRST, "answer": SECOND[:4] * 6 if faulty else SECOND})
 
 
-@twins("false-negatives", "24 of 24 rows")
-def test_mining_finds_the_positive(faulty):
-    columns = {"anchor": FIRST, "positive": SECOND, "negative": SECOND if faulty else THIRD}
-    return embedder(columns, "TripletLoss")
+@fires("false-negatives", "24 of 24 rows")
+def test_mining_finds_the_positive():
+    return embedder({"anchor": FIRST, "positive": SECOND, "negative": SECOND}, "TripletLoss")
 
 
-@twins("nothing-to-contrast", "one row")
-def test_a_batch_of_one(faulty):
-    args = {"per_device_train_batch_size": 1 if faulty else 8}
-    return embedder({"anchor": FIRST, "positive": SECOND}, args=args)
+@fires("nothing-to-contrast", "one row")
+def test_a_batch_of_one():
+    return embedder({"anchor": FIRST, "positive": SECOND}, args={"per_device_train_batch_size": 1})
 
 
 @twins("nothing-to-contrast", "group_by_label")
@@ -43,16 +41,15 @@ def test_columns_in_alphabetical_order(faulty):
     return embedder(dict(sorted(columns.items())) if faulty else columns)
 
 
-@twins("embedding-columns", "'doc_id' as a text")
-def test_a_column_of_ids(faulty):
-    ids = {"doc_id": [f"d{row}" for row in range(24)]} if faulty else {}
-    return embedder(ids | {"query": FIRST, "passage": SECOND})
+@fires("embedding-columns", "'doc_id' as a text")
+def test_a_column_of_ids():
+    return embedder({"doc_id": [f"d{row}" for row in range(24)], "query": FIRST, "passage": SECOND})
 
 
-@twins("embedding-columns", "'similarity'", "rename")
-def test_labels_of_another_name(faulty):
-    labels = {"similarity" if faulty else "score": [row / 24 for row in range(24)]}
-    return embedder({"a": FIRST, "b": SECOND} | labels, "CosineSimilarityLoss")
+@fires("embedding-columns", "'similarity'", "rename")
+def test_labels_of_another_name():
+    columns = {"a": FIRST, "b": SECOND, "similarity": [row / 24 for row in range(24)]}
+    return embedder(columns, "CosineSimilarityLoss")
 
 
 @twins("embedding-labels", "from 0 to 5", "divide them by 5")
@@ -61,10 +58,9 @@ def test_scores_out_of_five(faulty):
     return embedder({"a": FIRST, "b": SECOND, "score": scores}, "CosineSimilarityLoss")
 
 
-@twins("embedding-labels", "ignores the column 'label'")
-def test_labelled_pairs_under_a_loss_for_positives(faulty):
-    columns = {"a": FIRST, "b": SECOND, "label": [0, 1] * 12}
-    return embedder(columns, "MultipleNegativesRankingLoss" if faulty else "ContrastiveLoss")
+@fires("embedding-labels", "ignores the column 'label'")
+def test_labelled_pairs_under_a_loss_for_positives():
+    return embedder({"a": FIRST, "b": SECOND, "label": [0, 1] * 12})
 
 
 def test_each_of_several_datasets_is_trained_on():

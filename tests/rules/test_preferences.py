@@ -10,7 +10,7 @@ import torch
 import transformers
 from chat_kit import sentences, turn
 from objective_kit import dpo, preferences, reward
-from rules.twins import twins
+from rules.twins import fires, twins
 
 import trainlab
 
@@ -50,28 +50,25 @@ def test_the_verdict_is_cut_off(faulty):
     return dpo(with_shared_working(), args={"max_length": 32 if faulty else 128})
 
 
-@twins("pairs-truncated", "drops 8 of 12 pairs")
-def test_long_pairs_are_dropped(faulty):
-    rows = with_shared_working()[:8] + preferences(4)
-    return reward(rows, args={"max_length": 36 if faulty else 128})
+@fires("pairs-truncated", "drops 8 of 12 pairs")
+def test_long_pairs_are_dropped():
+    return reward(with_shared_working()[:8] + preferences(4), args={"max_length": 36})
 
 
-@twins("pairs-identical", "6 of 12 pairs")
-def test_both_answers_come_from_one_column(faulty):
+@fires("pairs-identical", "6 of 12 pairs")
+def test_both_answers_come_from_one_column():
     rows = preferences()
-    return dpo([x | {"rejected": x["chosen"]} if faulty else x for x in rows[:6]] + rows[6:])
+    return dpo([row | {"rejected": row["chosen"]} for row in rows[:6]] + rows[6:])
 
 
-@twins("pairs-reversed", "12 of 12 pairs")
-def test_each_pair_in_both_orders(faulty):
-    rows = preferences(6)
-    return reward(rows + [swapped(row) if faulty else row for row in rows])
+@fires("pairs-reversed", "12 of 12 pairs")
+def test_each_pair_in_both_orders():
+    return reward(preferences(6) + list(map(swapped, preferences(6))))
 
 
-@twins("pairs-reversed", "score_rejected is above score_chosen")
-def test_the_scores_prefer_the_rejected_answer(faulty):
-    scores = {"score_chosen": 2.0 if faulty else 9.0, "score_rejected": 5.0}
-    return dpo([row | scores for row in preferences()])
+@fires("pairs-reversed", "score_rejected is above score_chosen")
+def test_the_scores_prefer_the_rejected_answer():
+    return dpo([row | {"score_chosen": 2.0, "score_rejected": 5.0} for row in preferences()])
 
 
 def test_one_tie_is_only_a_note():
@@ -86,9 +83,9 @@ def test_the_reference_is_reloaded_from_before_fine_tuning(faulty):
     return dpo(model=fine_tuned(policy()) if faulty else policy())
 
 
-@twins("reference-differs", "without the adapter")
-def test_switching_the_adapter_off_loses_what_it_knows(faulty):
-    return dpo(peft_config=lora(init_lora_weights=not faulty))
+@fires("reference-differs", "without the adapter")
+def test_switching_the_adapter_off_loses_what_it_knows():
+    return dpo(peft_config=lora(init_lora_weights=False))
 
 
 @twins("reference-differs", "precomputed")
@@ -168,10 +165,10 @@ def test_counting_tokens_of_a_row_padded_on_the_left(faulty):
     return reward_loop(last_real if faulty else lambda _: -1, side="left")
 
 
-@twins("score-at-wrong-token", "padded with id 2", "config.pad_token_id")
-def test_a_collator_that_pads_with_another_id(faulty):
+@fires("score-at-wrong-token", "padded with id 2", "config.pad_token_id")
+def test_a_collator_that_pads_with_another_id():
     trainer = reward()
-    trainer.data_collator.pad_token_id = 2 if faulty else 0
+    trainer.data_collator.pad_token_id = 2
     return trainer
 
 
@@ -181,12 +178,11 @@ def test_a_collator_of_ones_own_cuts_the_answers_away(faulty):
     return reward_loop(last_real, rows, limit=8 if faulty else None)
 
 
-@twins("new-head-not-saved", "score", repairs=True)
-def test_a_score_head_that_an_adapter_has_frozen(faulty):
+@fires("new-head-not-saved", "score")
+def test_a_score_head_that_an_adapter_has_frozen():
     kind = transformers.LlamaForSequenceClassification
     model = kind.from_pretrained(policy().name_or_path, num_labels=1)
-    adapter = lora(task_type=None if faulty else "SEQ_CLS")
-    return dpo(model=model, name="Reward", peft_config=adapter)
+    return dpo(model=model, name="Reward", peft_config=lora(task_type=None))
 
 
 @twins("reference-not-frozen", "ref_model", "copy.deepcopy")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from chat_kit import TEXT_END, TURN_END, TURN_START, sentences
 from objective_kit import SHORT, grpo, letters
-from rules.twins import twins
+from rules.twins import fires, twins
 
 import trainlab
 
@@ -38,49 +38,42 @@ def test_the_limit_ends_before_the_answer(faulty):
     return grpo(says_yes, model, {"max_completion_length": 2 if faulty else 8})
 
 
-@twins("completions-cut", "mask_truncated_completions")
-def test_every_completion_is_masked(faulty):
-    args = {"max_completion_length": 2 if faulty else 8, "mask_truncated_completions": True}
+@fires("completions-cut", "mask_truncated_completions")
+def test_every_completion_is_masked():
+    args = {"max_completion_length": 2, "mask_truncated_completions": True}
     return grpo(says_yes, writer("yn", "cd", "ef", [TURN_END]), args)
 
 
-@twins("completions-pass-end", "'<|im_end|>'")
-def test_the_turn_ends_in_a_token_that_does_not_stop(faulty):
+@fires("completions-pass-end", "'<|im_end|>'")
+def test_the_turn_ends_in_a_token_that_does_not_stop():
     trainer = grpo(says_yes, writer("yn", [TURN_END], "ab"))
-    if faulty:
-        stop = trainer.processing_class.convert_tokens_to_ids([TEXT_END])
-        trainer.eos_token_ids = trainer.generation_config.eos_token_id = stop
+    stop = trainer.processing_class.convert_tokens_to_ids([TEXT_END])
+    trainer.eos_token_ids = trainer.generation_config.eos_token_id = stop
     return trainer
 
 
-@twins("sampling-cannot-vary", "top_k=1")
-def test_greedy_sampling(faulty):
-    return grpo(args={"top_k": 1 if faulty else 50})
+@fires("sampling-cannot-vary", "top_k=1")
+def test_greedy_sampling():
+    return grpo(args={"top_k": 1})
 
 
 def test_a_temperature_of_zero():
     assert kit.codes(trainlab.check(grpo(args={"temperature": 0.0}))) == ["sampling-cannot-vary"]
 
 
-@twins("generation-fails", "penalty")
-def test_a_setting_that_generate_refuses(faulty):
-    return grpo(args={"repetition_penalty": -1.0 if faulty else 1.1})
+@fires("generation-fails", "penalty")
+def test_a_setting_that_generate_refuses():
+    return grpo(args={"repetition_penalty": -1.0})
 
 
-@twins("reward-function-input", "for a string", "completion[0]['content']")
-def test_a_search_in_a_list_of_messages(faulty):
-    def has_a(completions, **_):
-        return [float("a" in (x if faulty else x[0]["content"])) for x in completions]
-
-    return grpo(has_a)
+@fires("reward-function-input", "for a string", "completion[0]['content']")
+def test_a_search_in_a_list_of_messages():
+    return grpo(lambda completions, **_: [float("a" in each) for each in completions])
 
 
-@twins("reward-function-input", "gets a string", "TypeError")
-def test_plain_prompts_give_plain_completions(faulty):
-    def length(completions, **_):
-        return [len(text) for text in completions]
-
-    return grpo(letters if faulty else length, rows=[{"prompt": x} for x in sentences(8)])
+@fires("reward-function-input", "gets a string", "TypeError")
+def test_plain_prompts_give_plain_completions():
+    return grpo(rows=[{"prompt": text} for text in sentences(8)])
 
 
 @twins("reward-function-input", "remove_unused_columns", "truth", repairs=True)
@@ -92,17 +85,17 @@ def test_a_dropped_column(faulty):
     return grpo(overlap, args={"remove_unused_columns": faulty})
 
 
-@twins("reward-function-input", "needs answer", "truth")
-def test_a_column_of_another_name(faulty):
-    return grpo((lambda completions, answer, **_: []) if faulty else letters)
+@fires("reward-function-input", "needs answer", "truth")
+def test_a_column_of_another_name():
+    return grpo(lambda completions, answer, **_: [])
 
 
-@twins("reward-function-input", "special tokens")
-def test_a_tag_that_decoding_strips(faulty):
+@fires("reward-function-input", "special tokens")
+def test_a_tag_that_decoding_strips():
     def tagged(completions, **_):
         return [float(TURN_START in turns[0]["content"]) for turns in completions]
 
-    return grpo(tagged if faulty else says_yes, writer([TURN_START], "yn", [TURN_END]))
+    return grpo(tagged, writer([TURN_START], "yn", [TURN_END]))
 
 
 @pytest.mark.parametrize(
@@ -121,9 +114,9 @@ def test_what_a_function_returns(change, phrase):
     assert phrase in report.findings[0].message
 
 
-@twins("rewards-do-not-differ", "8 prompts", "varies with the prompt", "under 31%")
-def test_a_reward_that_reads_only_the_prompt(faulty):
-    return grpo((lambda truth, **_: list(map(len, truth))) if faulty else letters)
+@fires("rewards-do-not-differ", "8 prompts", "varies with the prompt", "under 31%")
+def test_a_reward_that_reads_only_the_prompt():
+    return grpo(lambda truth, **_: list(map(len, truth)))
 
 
 def test_hard_prompts_and_functions_for_other_tasks_are_no_fault():
@@ -162,3 +155,10 @@ def test_a_crash_at_a_reward_function(function, code, phrase):
     report = trainlab.explain(caught.value)
     assert kit.codes(report) == [code]
     assert phrase in str(report)
+
+
+def test_a_penalty_for_unreadable_input_is_no_sign_of_misreading():
+    def careful(completions, **_):
+        return [0.0 if isinstance(turns, list) else -1.0 for turns in completions]
+
+    assert kit.codes(trainlab.check(grpo([letters, careful]))) == []

@@ -63,6 +63,19 @@ def twins(code, *phrases, crashes=False, repairs=False, gpus=0):
     return decorate
 
 
+def fires(code, *phrases):
+    """Decorate `build()`, for a faulty Trainer whose healthy twin another test has already."""
+
+    def decorate(build):
+        def test():
+            transformers.set_seed(0)
+            _first_alarm(trainlab.check(build()), code, phrases)
+
+        return test
+
+    return decorate
+
+
 def _first_alarm(report, code, phrases):
     assert kit.codes(report)[:1] == [code], report
     finding = kit.alarms(report)[0]

@@ -38,7 +38,7 @@ def loss_for(trainer: Any, name: str) -> EmbeddingLoss | None:
     is_usual = type(trainer.data_collator).__module__.startswith(_PACKAGE)
     if not (comes_from(trainer, _PACKAGE) and is_usual):
         return None
-    loss = trainer.loss.get(name) if isinstance(trainer.loss, Mapping) else trainer.loss
+    loss: Any = trainer.loss[name] if isinstance(trainer.loss, Mapping) else trainer.loss
     while isinstance(getattr(loss, "loss", None), nn.Module):  # as MatryoshkaLoss wraps one
         loss = loss.loss
     labels = tuple(trainer.data_collator.valid_label_columns)

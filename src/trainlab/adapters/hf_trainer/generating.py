@@ -54,7 +54,8 @@ def use_placeholders(trainer: Any) -> None:
     trainer._step, trainer._buffered_inputs = 0, None
     trainer.mask_truncated_completions = False
     trainer.reward_funcs = [_placeholder_rewards] * len(trainer.reward_funcs)
-    _policy(trainer).generate = functools.partial(_placeholder_ids, len(_tokenizer(trainer)))
+    vocabulary = min(len(_tokenizer(trainer)), len(trainer.model.get_input_embeddings().weight))
+    _policy(trainer).generate = functools.partial(_placeholder_ids, vocabulary)
 
 
 def _placeholder_ids(vocabulary: int, input_ids: torch.Tensor, **_: object) -> torch.Tensor:
@@ -190,9 +191,18 @@ class TrainerGenerator:
         trainer = self._trainer
         trainer.reward_funcs = [_placeholder_rewards] * len(self._functions)
         trainer.reward_funcs[place] = self._functions[place]
+        for module in self._functions[place].modules():
+            if type(module) is nn.Embedding:  # a subclass may take other things than ids
+                module.register_forward_pre_hook(_require_rows)
         parts = [keywords[name] for name in ("prompts", "completions", "completion_ids")]
         rows = [{"prompt": prompt} for prompt in parts[0]]
         return trainer._calculate_rewards(rows, *parts)[:, place].tolist()
+
+
+def _require_rows(table: nn.Embedding, args: tuple[Any, ...]) -> None:
+    """Raise as a CPU does, where a GPU would assert."""
+    if args and args[0].max() >= table.num_embeddings:
+        raise IndexError(f"id {int(args[0].max()):,} has no row in {table}")
 
 
 def _stop_at_scoring(**keywords: object) -> NoReturn:

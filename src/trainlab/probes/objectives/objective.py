@@ -31,11 +31,10 @@ def measure_objective(context: Context, surveys: Surveys, model: Model | None) -
     elif generator:
         context.skip(groups.CHECK, "only trainlab.check generates, and only if a step runs")
     compared = attempt("the pairs", pairs.read_pairs, context, first)
+    anchor = attempt("the reference", reference.compare, subject, first, is_sound, bool(compared))
     return Objective(
         pairs=compared,
-        reference=attempt(
-            "the reference model", reference.compare, subject, first, is_sound, bool(compared)
-        ),
+        reference=anchor,
         scoring=scored,
         sampling=generator.sampling() if generator else None,
         groups=generated,

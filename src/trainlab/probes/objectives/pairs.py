@@ -17,6 +17,7 @@ from trainlab.inspection.blocks import is_plain_arrow
 from trainlab.inspection.fields import fields_of, numbers_in
 from trainlab.probes.probe import Context
 from trainlab.probes.survey import Survey
+from trainlab.skipping import CannotCheck
 from trainlab.wording import counted
 
 _SIDES = (("chosen", "rejected"), ("_j", "_k"))  # the second is from the summarisation papers
@@ -100,9 +101,11 @@ def _collated(split: Split, chosen: str, rejected: str) -> Iterator[_Pair]:
 
 
 def _unpadded(batch: Any, name: str) -> np.ndarray:
-    ids = np.ravel(numbers_in(batch[name]))
+    ids = numbers_in(batch[name])
+    if ids is None:
+        raise CannotCheck(f"{name} holds no ids")
     mask = numbers_in(batch.get(name.replace("input_ids", "attention_mask")))
-    return ids[mask.ravel() != 0] if mask is not None and mask.size == ids.size else ids
+    return ids[mask != 0] if mask is not None and mask.shape == ids.shape else ids.ravel()
 
 
 def _compared(pairs: Iterable[_Pair], form: PairFormat | None = None) -> Pairs:

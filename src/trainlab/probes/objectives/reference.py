@@ -41,7 +41,7 @@ def compare(subject: Subject, survey: Survey, runs: bool, has_pairs: bool) -> Re
         raise CannotCheck("the policy and the reference have tables of different sizes")
     with rehearsal(subject), torch.no_grad(), reference.precision():
         batch = survey.split.collate(survey.split.rows.fetch(survey.runs[0].rows))
-        ids = _ids_in(batch, subject.tokenizer)
+        ids = _ids_in(batch, subject.tokenizer) % _vocabulary(policy)
         subject.set_mode(training=True)
         in_training = _log_probabilities(policy, ids)
         policy.eval()

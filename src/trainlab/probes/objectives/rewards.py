@@ -117,10 +117,11 @@ class Scorer:
 
 
 def _is_better(other: RewardFunction, constant: RewardFunction, form: CallForm) -> bool:
-    """Any function that counts characters notices special tokens, so they must raise a reward."""
-    if form == "special tokens":
-        return max(other.numbers) > constant.numbers[0]
-    return form != "messages" and set(other.numbers) != set(constant.numbers)
+    """Another constant alone may be a penalty for input that the function cannot read."""
+    before = constant.numbers[0]
+    if form == "special tokens":  # which any function that counts characters notices
+        return max(other.numbers) > before
+    return not other.is_constant or other.numbers[0] > before == 0
 
 
 def _as_messages(texts: Sequence[str]) -> list[list[dict[str, str]]]:

@@ -52,6 +52,8 @@ def collating(facts: Facts) -> Iterator[Finding]:
             yield _no_pad_token(facts, failure)
         elif failure.stage != "collating" or run.fails_on_missing:
             continue
+        elif facts.objective and facts.objective.embedding_tasks:
+            continue  # such a trainer's collator tokenizes, so its rows are meant to hold text
         elif texts and (failure.is_about("text") or blamed.intersection(texts)):
             yield _text_in_batch(facts, data, failure, texts)
         elif ragged and failure.is_about("uneven rows"):
