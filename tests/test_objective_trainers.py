@@ -1,7 +1,6 @@
 """A check, a trial and a watch leave the trainers of TRL and sentence-transformers as they were."""
 
 import contextlib
-import inspect
 
 import chat_kit
 import datasets
@@ -14,6 +13,7 @@ from chat_kit import sentences
 from objective_kit import dpo, embedder, grpo, letters, reward, scorer
 
 import trainlab
+from trainlab import sandbox
 
 pytest.importorskip("trl")
 pytest.importorskip("sentence_transformers")
@@ -59,12 +59,12 @@ def test_training_is_bit_identical(name):
 
 
 def test_a_watch_calls_no_reward_function():
-    def outside_training(completions, **_):
-        if not any(frame.function == "_run_epoch" for frame in inspect.stack(0)):
+    def refuses_rehearsals(completions, **_):
+        if sandbox.is_running():
             raise SystemExit("it was called by trainlab")
         return letters(completions)
 
-    trainer = grpo(outside_training)
+    trainer = grpo(refuses_rehearsals)
     with trainlab.watch(trainer):
         trainer.train()
 
