@@ -18,8 +18,9 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from trainlab.adapters import splits
+from trainlab.adapters import named_reference, splits
 from trainlab.adapters.evaluator import Evaluator
+from trainlab.adapters.objectives import EmbeddingLoss, Generator, PairFormat, ReferenceModel
 from trainlab.adapters.splits import Source, Split
 from trainlab.adapters.training_loop import TrainingLoop
 from trainlab.adapters.watcher import Watcher
@@ -27,6 +28,7 @@ from trainlab.checkpoints.runs import read_run_if_any
 from trainlab.facts import LoopKind
 from trainlab.facts.chat import Preparation
 from trainlab.facts.checkpoints import Run
+from trainlab.facts.objectives import Groups
 from trainlab.facts.setup import Names, OptimizerSetup, Training
 from trainlab.facts.trace import Failure, Stage, Task
 from trainlab.inspection import model_parts
@@ -49,6 +51,7 @@ class LibraryCrash(NamedTuple):
     training: bool = True  # False if that step was one of evaluation
     predicts: bool = False  # the user asked for predictions, whether or not a metric needs them
     kept_predictions: Any = None
+    scoring: Groups | None = None  # with the one reward function at which it failed
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,6 +272,26 @@ class Subject(abc.ABC):
     @functools.cached_property
     def evaluator(self) -> Evaluator | None:
         """The library's loop that joins predictions and computes metrics, if it has one."""
+        return None
+
+    # An objective that compares answers. Ask these outside a rehearsal.
+
+    def pair_format(self, dataset: object) -> PairFormat | None:
+        """Say how the library has stored chosen and rejected answers in this dataset, if it has."""
+        return None
+
+    def reference(self) -> ReferenceModel | None:
+        """Return the model that the loss keeps the main one close to, if there is one."""
+        variables = {**self.more, **self.variables, **named_reference.variables_of(self.step)}
+        has_trained = any(optimizer.state for optimizer in self.optimizers().values())
+        return named_reference.reference_among(variables, self.model, has_trained)
+
+    def generator(self) -> Generator | None:
+        """Return what writes and scores completions, if the library trains on such."""
+        return None
+
+    def embedding_loss(self, split: str) -> EmbeddingLoss | None:
+        """Describe the loss over sentence embeddings that this split is trained with, if any."""
         return None
 
     # Watching a real run.
