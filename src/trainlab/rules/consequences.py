@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainlab.finding import Finding
+from trainlab.rules.batching.padding import PADDING_CHANGES_ROW
 from trainlab.rules.chat import answers
 from trainlab.rules.chat.format import (
     CHAT_FORMAT_DIFFERS,
@@ -28,8 +29,9 @@ from trainlab.rules.learning.trial_rates import RATE_ABOVE_RANGE, RATE_BELOW_RAN
 from trainlab.rules.loop.clipping import CLIP_OUT_OF_ORDER
 from trainlab.rules.loop.order import GRADIENTS_NEVER_CLEARED
 from trainlab.rules.losses.labels import NO_LABELS_COUNTED
-from trainlab.rules.losses.padding import EOS_NEVER_A_TARGET
+from trainlab.rules.losses.padding import EOS_NEVER_A_TARGET, PADDING_ATTENDED
 from trainlab.rules.optimizers.steps import LEARNING_RATE
+from trainlab.rules.tables.frozen_rows import NEW_TOKEN_ROWS_FROZEN, UNTRAINED_TOKEN_ROWS_FROZEN
 
 # These only guess at a cause, so any fault that bears on training explains them better.
 _SYMPTOMS = {
@@ -52,7 +54,9 @@ _CAUSES = {
     FIRST_LOSS_FAR_FROM_CHANCE: (INPUT_IGNORED, INPUTS_NOT_SCALED),
     NO_LABELS_COUNTED: (ANSWERS_TRUNCATED, CHAT_ROLES_WRONG),
     NON_FINITE_LOSS: (NON_FINITE_DATA,),
+    PADDING_CHANGES_ROW: (PADDING_ATTENDED,),
     RATE_ABOVE_RANGE: (LEARNING_RATE, INPUTS_NOT_SCALED),
+    UNTRAINED_TOKEN_ROWS_FROZEN: (NEW_TOKEN_ROWS_FROZEN,),
     START_TOKEN_DIFFERS: (IDS_OF_OTHER_TOKENIZER,),
     UPDATES_TOO_LARGE: (GRADIENTS_NEVER_CLEARED, CLIP_OUT_OF_ORDER, INPUTS_NOT_SCALED),
     UPDATES_TOO_SMALL: (RATE_BELOW_RANGE,),

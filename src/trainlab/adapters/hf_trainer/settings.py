@@ -29,6 +29,11 @@ def training_of(trainer: Trainer, steps: int | None) -> Training:
         silences_metrics=trainer.compute_metrics is not None and not computes_metrics,
         aligns_tokens=trainer.processing_class is not None,
         custom_loss=overrides(trainer, "compute_loss"),
+        has_loss_function=trainer.compute_loss_func is not None,
+        scaling_switch="model_accepts_loss_kwargs"
+        if getattr(trainer, "loss_is_scaled_for_ga", None) is None
+        else "loss_is_scaled_for_ga",
+        sets_cache=hasattr(args, "use_cache"),
         loss_defined_at=definition_of(trainer.compute_loss),
         metrics_defined_at=definition_of(trainer.compute_metrics),
         preprocess_defined_at=definition_of(trainer.preprocess_logits_for_metrics),
