@@ -49,7 +49,12 @@ def rows_as(form):
         ("llama3", "completions", {"packing": True, "max_length": 256}, True),
         ("qwen2_5", "messages", {"assistant_only_loss": True}, True),
         ("qwen3", "completions", {}, False),
-        ("gemma3", "messages", {"packing": True, "packing_strategy": "wrapped", "max_length": 64}, False),
+        (
+            "gemma3",
+            "messages",
+            {"packing": True, "packing_strategy": "wrapped", "max_length": 64},
+            False,
+        ),
         ("phi3", "messages", {"packing": True, "max_length": 128}, False),
         ("mistral", "completions", {}, False),
         ("deepseek_r1_distill", "completions", {}, False),

@@ -3,118 +3,137 @@
 from trainlab.edits import data as data_edits
 from trainlab.edits import tables
 from trainlab.edits.edit import Edit
-from trainlab.edits.statements import function
+from trainlab.edits.statements import function, joined
 from trainlab.facts import Facts
-from trainlab.facts.chat import Chat
+from trainlab.facts.chat import Chat, StoredTokens
 from trainlab.facts.data import IGNORED
 
 _ADD_END = """
     ids = row[{ids!r}]
-    if {is_done}:
+    if {end} in ids[-2:]{or_is_cut}:
         return row
-    return {{name: [*row[name], value] for name, value in {values}.items()}}
+    added = {values}
+    return {{**row, **{{name: [*row[name], added[name]] for name in added}}}}
+"""
+_END_IN_PLACE_OF_PAD = """
+    real = [place for place, attended in enumerate(row["attention_mask"]) if attended]
+    end, size = real[-1] + 1, len(row["attention_mask"])
+    if len(real) == size or {end} in row[{ids!r}][end - 2 : end]:
+        return row
+    added, first = {values}, int(end == size)
+    grown = {{name: [*row[name][:end], added[name], *row[name][end:]] for name in added}}
+    return {{**row, **{{name: grown[name][first : first + size] for name in added}}}}
 """
 _COUNT_END = """
     ids, labels = row[{ids!r}], list(row["labels"])
     for place in range(1, len(ids)):
         if ids[place] == {end} and ids[place - 1] != {end} and labels[place - 1] != -100:
             labels[place] = ids[place]
-    return {{"labels": labels}}
+    return {{**row, "labels": labels}}
 """
 _DROP_START = """
     first = int(list(row[{ids!r}][:{count}]) == {starts})
-    return {{name: row[name][first:] for name in {columns}}}
+    return {{**row, **{{name: row[name][first:] for name in {columns}}}}}
 """
 _ADD_START = """
     if row[{ids!r}][0] == {start}:
         return row
-    return {{name: [value, *row[name]] for name, value in {values}.items()}}
+    added = {values}
+    return {{**row, **{{name: [added[name], *row[name]] for name in added}}}}
 """
 
 
 def add_end(facts: Facts, chat: Chat, advice: str) -> Edit:
     """A row that is cut gets none: it would teach the model to stop in mid-sentence."""
-    values = chat.end and _values_for(chat, chat.end.id, label=chat.end.id)
-    if not (chat.end and values):
+    stored, end = chat.stored, chat.end
+    if not (stored and end and (values := _values_for(stored, end.id, label=end.id))):
         return Edit(advice)
-    is_done = f"{chat.end.id} in ids[-2:]"
-    limits = (chat.limit, facts.model.positions and facts.model.max_positions if facts.model else 0)
-    if limit := min(filter(None, limits), default=None):
-        is_done += f" or len(ids) >= {limit}"
-    body = _ADD_END.format(ids=chat.token_columns[0], is_done=is_done, values=values)
-    if not _masks_by_id(facts, chat, chat.end.id):
-        return _mapped(facts, chat, "add_end", body, advice)
-    advice += " Give padding a token of its own too, or the collator will mask every end."
-    return _mapped(facts, chat, "add_end", body, advice, after=tables.give_pad_token(facts))
+    positions = facts.model.max_positions if facts.model and facts.model.positions else None
+    limit = min(filter(None, (chat.limit, positions)), default=None)
+    body = (_END_IN_PLACE_OF_PAD if stored.padded else _ADD_END).format(
+        ids=stored.columns[0],
+        end=end.id,
+        or_is_cut=f" or len(ids) >= {limit}" if limit else "",
+        values=values,
+    )
+    if not _may_mask_as_padding(facts, chat, end.id):
+        return _for_each_row(facts, stored, "add_end", body, advice)
+    advice += " Give padding a token of its own too, or the ends will be masked with it."
+    return _for_each_row(facts, stored, "add_end", body, advice, tables.give_pad_token(facts))
 
 
 def count_end(facts: Facts, chat: Chat, end: int, advice: str) -> Edit:
-    if _masks_by_id(facts, chat, end):
+    stored = chat.stored
+    if _may_mask_as_padding(facts, chat, end):
         return Edit("Give padding a token of its own.", tables.give_pad_token(facts))
-    if "labels" not in chat.token_columns[1:]:
+    if stored is None or "labels" not in stored.columns[1:]:
         return Edit(advice)
-    body = _COUNT_END.format(ids=chat.token_columns[0], end=end)
-    return _mapped(facts, chat, "count_end", body, advice)
+    body = _COUNT_END.format(ids=stored.columns[0], end=end)
+    return _for_each_row(facts, stored, "count_end", body, advice)
 
 
 def drop_start(facts: Facts, chat: Chat, start: int, count: int, advice: str) -> Edit:
     """Drop the first token of each row that begins with `count` start tokens."""
-    if not _values_for(chat, start, label=IGNORED):
+    if chat.stored is None or chat.stored.padded:
         return Edit(advice)
-    columns = list(chat.token_columns)
+    columns = list(chat.stored.columns)
     body = _DROP_START.format(ids=columns[0], count=count, starts=[start] * count, columns=columns)
-    return _mapped(facts, chat, "drop_start", body, advice)
+    return _for_each_row(facts, chat.stored, "drop_start", body, advice)
 
 
 def add_start(facts: Facts, chat: Chat, start: int, advice: str) -> Edit:
-    if not (values := _values_for(chat, start, label=IGNORED)):
+    stored = chat.stored
+    if stored is None or stored.padded or not (values := _values_for(stored, start, IGNORED)):
         return Edit(advice)
-    body = _ADD_START.format(ids=chat.token_columns[0], start=start, values=values)
-    return _mapped(facts, chat, "add_start", body, advice, sure=False)
+    body = _ADD_START.format(ids=stored.columns[0], start=start, values=values)
+    edit = _for_each_row(facts, stored, "add_start", body, advice)
+    has_room = not (facts.model and facts.model.positions)  # for a longest row's further token
+    return Edit(edit.advice, edit.code, safe=edit.safe and has_room)
 
 
-def stop_on(facts: Facts, chat: Chat, token: int, *, sure: bool) -> Edit:
+def stop_on(facts: Facts, chat: Chat, token: int) -> Edit:
     model = facts.transformer.variable if facts.transformer else facts.names.model
     code = f"{model}.generation_config.eos_token_id = {[token, *chat.stops]}"
+    advice = ""
     if facts.model and facts.model.adapter:
         advice = "An adapter is saved without generation_config, so set it again after loading."
-        return Edit(advice, code, safe=sure)
-    return Edit(code=code, safe=sure)
+    return Edit(advice, code, safe=token in chat.end_tokens)
 
 
-def _values_for(chat: Chat, token: int, label: int) -> dict[str, int]:
-    """What each stored column gets for one more token. Empty if that is not known of some."""
-    if not chat.token_columns:
-        return {}
+def _values_for(stored: StoredTokens, token: int, label: int) -> dict[str, int]:
+    """What each column gets for one more token. Empty if that is not known of some."""
     counts = int(label != IGNORED)
     known = {"attention_mask": 1, "token_type_ids": 0, "labels": label}
-    known |= {"completion_mask": counts, "assistant_masks": counts, chat.token_columns[0]: token}
-    is_known = all(name in known for name in chat.token_columns)
-    return {name: known[name] for name in chat.token_columns} if is_known else {}
+    known |= {"completion_mask": counts, "assistant_masks": counts, stored.columns[0]: token}
+    is_known = all(name in known for name in stored.columns)
+    return {name: known[name] for name in stored.columns} if is_known else {}
 
 
-def _masks_by_id(facts: Facts, chat: Chat, token: int) -> bool:
-    """Whether the collator makes the labels, and takes this token for padding."""
+def _may_mask_as_padding(facts: Facts, chat: Chat, token: int) -> bool:
+    """Whether this is the pad token, and the user's collator makes the labels."""
     is_pad = facts.tokenizer is not None and facts.tokenizer.pad_id == token
-    return (
-        is_pad
-        and facts.split(chat.split).collator == "DataCollatorForLanguageModeling"
-        and (chat.preparation is None)
-    )
+    makes_labels = chat.stored is not None and "labels" not in chat.stored.columns
+    return is_pad and makes_labels and chat.preparation is None
 
 
-def _mapped(
-    facts: Facts, chat: Chat, name: str, body: str, advice: str, after: str = "", sure: bool = True
+def _for_each_row(
+    facts: Facts, stored: StoredTokens, name: str, body: str, advice: str, after: str = ""
 ) -> Edit:
-    edit = data_edits.change_each_split(
-        facts,
-        chat.token_columns[0],
-        f"map({name})",
-        in_words=advice,
-        sure=sure and not after,
-        before=function(name, body, "row"),
-        after=after,
-    )
+    """Change the datasets where the Trainer holds them, and otherwise the rows as they are collated."""
+    definition = function(name, body, "row")
+    collators = [f"{x.loader}.collate_fn" for x in facts.data if x.loader and x.assignable]
+    if facts.loop == "trainer":
+        collators = [f"{facts.names.trainer}.data_collator"]
+    if data_edits.held_by_trainer(facts) or not (collators and stored.as_lists):
+        call, column = f"map({name})", stored.columns[0]
+        edit = data_edits.change_each_split(
+            facts, column, call, in_words=advice, sure=not after, before=definition, after=after
+        )
+    else:
+        wrapped = (
+            f"{x} = lambda rows, collate={x}: collate([*map({name}, rows)])" for x in collators
+        )
+        edit = Edit(code=joined(definition, *wrapped, after))
     if not edit.code:
         return edit
     return Edit(f"{advice} The code does so for the rows in use.", edit.code, safe=edit.safe)

@@ -25,6 +25,7 @@ Kind: TypeAlias = Literal[
     "markers split",
     "no default system",
     "empty last turn",
+    "template opens turn",
     "no answer",
     "prompt differs",
     "prompt goes on",
@@ -83,6 +84,15 @@ class Preparation:
 
 
 @dataclass(frozen=True)
+class StoredTokens:
+    """The columns of a dataset whose collator does no more than pad them, or copy the ids."""
+
+    columns: tuple[str, ...]  # with a value for each token. The first holds the ids
+    as_lists: bool  # and not as tensors
+    padded: bool = field(default=False, compare=False)  # already, under an attention mask
+
+
+@dataclass(frozen=True)
 class Cuts:
     """What a limit on the length costs."""
 
@@ -113,8 +123,7 @@ class Chat:
     is_chat_model: bool = False  # generation stops on the end of the template's turns
     compared: Mapping[Aspect, int] = field(default_factory=dict)  # the number of rows
     differences: Mapping[Kind, Tally] = field(default_factory=dict)
-    # The columns with a value for each token, if the collator does no more than pad them.
-    token_columns: tuple[str, ...] = ()
+    stored: StoredTokens | None = None
     limit: int | None = None  # the length at which rows are cut
     preparation: Preparation | None = None
     cuts: Cuts | None = None

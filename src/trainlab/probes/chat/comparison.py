@@ -63,7 +63,9 @@ def _fields_in(run: DryRun, model: Model, training: Training | None) -> sample.F
     ids = next(iter(run.token_tables), "input_ids")
     if labels == ids and "labels" in run.batch:
         labels = "labels"
-    if run.trace.failure or (labels not in run.batch and (training or not loss or not model.causal)):
+    if run.trace.failure or (
+        labels not in run.batch and (training or not loss or not model.causal)
+    ):
         return None
     if not model.causal:
         return sample.Fields(str(labels), str(labels), ignored, is_target=True)
@@ -128,7 +130,7 @@ def _compare(
         is_chat_model=format_.turn_end in stops,
         compared=compared,
         differences=differences,
-        token_columns=found.token_columns or (),
+        stored=found.stored,
         limit=format_.limit,
         preparation=preparation,
         cuts=cuts.measure(format_, split.original, lengths, collate) if is_cut else None,

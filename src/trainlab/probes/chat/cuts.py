@@ -120,10 +120,11 @@ def _has_answer(format_: Format, row: Row) -> bool:
 
 
 def _ends_an_answer(format_: Format, row: Row) -> bool:
-    places = (x for answer in format_.answers(row) for x in range(answer.start, answer.end))
-    return format_.lost_start(row) or any(
-        row.counted[x] and row.ids[x] in format_.end_tokens for x in places
-    )
+    """In a row that lost its end, the last answer is the one that is cut."""
+    answers = [x for x in format_.answers(row) if x.end < len(row)]
+    places = (x for answer in answers for x in range(answer.start, answer.end))
+    is_taught = any(row.counted[x] and row.ids[x] in format_.end_tokens for x in places)
+    return is_taught or not format_.lost_end(row)
 
 
 def _full_length(format_: Format, columns: Mapping[str, Any]) -> int:

@@ -64,13 +64,8 @@ def _as_text(format_: Format, row: Row) -> tuple[list[int], list[int]] | None:
 
 def _recovered(format_: Format, template: Template, row: Row) -> list[Message]:
     """The conversation that the row's tokens spell."""
-    turns: list[Message] = []
     users = row.find(template.user_header)
-    if users and template.system_header and template.system_close:
-        opened, closed = row.find(template.system_header), row.find(template.system_close)
-        ends = [x.start for x in closed if x.end <= users[0].start]
-        if opened and ends and opened[0].end <= ends[-1]:
-            turns.append(message("system", row.text(opened[0].end, ends[-1]).strip()))
+    turns = _system_turn(format_, template, row, users[0].start) if users else []
     place = 0
     for answer in written(format_, row):
         start = max([place, *(x.end for x in users if x.end <= answer.header.start)])
@@ -82,6 +77,16 @@ def _recovered(format_: Format, template: Template, row: Row) -> list[Message]:
             message("assistant", _words(format_, row, answer.start, place)),
         ]
     return turns
+
+
+def _system_turn(format_: Format, template: Template, row: Row, end: int) -> list[Message]:
+    """What stands before the first question, within the template's markers for it."""
+    if row.letters_in(0, end).endswith(template.opening or " "):
+        return []
+    opened = [x.end for x in row.find(template.system_header) if x.end <= end]
+    closed = [x.start for x in row.find(template.system_close) if x.end <= end]
+    words = _words(format_, row, min(opened, default=0), max(closed, default=end))
+    return [message("system", words)] if words else []
 
 
 def _words(format_: Format, row: Row, start: int, end: int) -> str:

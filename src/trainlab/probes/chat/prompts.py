@@ -3,6 +3,7 @@
 Each function returns the differences, or None if this row cannot tell.
 """
 
+import collections
 import itertools
 from collections.abc import Sequence
 
@@ -11,9 +12,10 @@ from trainlab.probes.chat import stored
 from trainlab.probes.chat.answers import written
 from trainlab.probes.chat.rows import Row, Span, shared_length
 from trainlab.probes.chat.template import Template
-from trainlab.probes.chat.turns import Format
+from trainlab.probes.chat.turns import Answer, Format
 
 _SHOWN = 8  # tokens
+_REJOINED_SHARE = 0.1
 _FEWEST_WORDS = 4  # of a system prompt, or of a text that tokens were made from
 
 
@@ -32,7 +34,8 @@ def in_tokenizer(format_: Format, row: Row) -> list[Difference] | None:
     pairs = (" ".join(pair) for each in words for pair in itertools.pairwise(each))
     if any(speller.spell(pair) in row.letters for pair in pairs):
         return []
-    if speller.encode(row.text()) == list(row.ids):
+    rejoined = collections.Counter(row.ids) - collections.Counter(speller.encode(row.text()))
+    if rejoined.total() < _REJOINED_SHARE * len(row):
         return None
     return [Difference("other tokenizer", row.text(0, _SHOWN), max(texts, key=len))]
 
@@ -80,7 +83,7 @@ def in_format(format_: Format, row: Row) -> list[Difference] | None:
             else [Difference("no answer", row.text(len(row) - 2 * _SHOWN))]
         )
     found = (
-        users and _in_marker(row, users[0], served, template.user_header),
+        users and _in_marker(row, users[0], served, template.user_header, before_text=True),
         _in_marker(row, asked, served, template.user_close + template.answer_header),
         users and _in_opening(template, row, users[0]),
     )
@@ -96,12 +99,7 @@ def in_prompt(format_: Format, row: Row) -> list[Difference] | None:
         return None
     with_text, last = written(format_, row), answers[-1]
     if last not in with_text and not format_.lost_end(row):
-        ending = row.text(last.header.start)
-        if not with_text:
-            return [Difference("no answer", ending)]
-        return (
-            [Difference("empty last turn", ending)] if any(row.counted[last.header.start :]) else []
-        )
+        return _in_empty_answer(template, row, last, follows_answer=bool(with_text))
     if not with_text:
         return None
     served, header = template.prompt, with_text[-1].header
@@ -121,6 +119,22 @@ def in_prompt(format_: Format, row: Row) -> list[Difference] | None:
     if row.after_blanks(header.end) < with_text[-1].start:  # the template's own empty thoughts
         return [Difference("prompt goes on", trained, prompt)]
     return [Difference("prompt differs", trained, prompt)]
+
+
+def _in_empty_answer(
+    template: Template, row: Row, answer: Answer, follows_answer: bool
+) -> list[Difference]:
+    speller, text = row.speller, row.text(answer.header.start, answer.start + _SHOWN)
+    later = row.ids[answer.start : answer.end - 1]
+    if any(speller.piece(id_) and not speller.is_marker(id_) for id_ in later):
+        header = template.prompt.find(template.answer_header)[-1:]  # an end token precedes its text
+        return [Difference("prompt differs", text, template.prompt.text(x.start)) for x in header]
+    if not follows_answer:
+        return [Difference("no answer", text)]
+    if not any(row.counted[answer.header.start :]):
+        return []
+    is_habit = template.answer_header in speller.spell(template.close)
+    return [Difference("template opens turn" if is_habit else "empty last turn", text)]
 
 
 def _in_stored_prompt(format_: Format, row: Row) -> list[Difference] | None:
@@ -147,7 +161,9 @@ def _begins_with(ids: Sequence[int], first: Sequence[int]) -> bool:
     return shared_length(ids, first) == len(first)
 
 
-def _in_marker(row: Row, found: Span, served: Row, letters: str) -> Difference | None:
+def _in_marker(
+    row: Row, found: Span, served: Row, letters: str, before_text: bool = False
+) -> Difference | None:
     """`found` is the row's header, with which the served marker with these letters ends."""
     if not (spans := served.find(letters)):
         return None
@@ -156,7 +172,8 @@ def _in_marker(row: Row, found: Span, served: Row, letters: str) -> Difference |
     if own is None:
         near = Span(found.end - (wanted.end - wanted.start) - 1, found.end)
         return _other_markers(row, near, served, wanted)
-    wanted = Span(wanted.start, served.after_blanks(wanted.end))
+    if before_text:  # the white space after an answer's header is the generation prompt's
+        wanted = Span(wanted.start, served.after_blanks(wanted.end))
     shown = Span(own.start, row.after_blanks(own.end) + 1)
     tokens = filter(row.speller.is_marker, served.ids[slice(*wanted)])
     if (split := next((x for x in tokens if x not in row.ids[slice(*shown)]), None)) is not None:

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainlab.adapters.splits import Batch, Split
+from trainlab.facts.chat import StoredTokens
 from trainlab.facts.data import IGNORED
 from trainlab.inspection.fields import fields_of, numbers_in
 from trainlab.probes.chat import stored
@@ -26,12 +27,16 @@ class Fields:
     is_target: bool = False  # `ids` has no prompt, and no mask of its own
 
 
-@dataclass
-class Sample:
-    rows: list[Row] = field(default_factory=list)
-    packed: bool = False
-    # The stored columns with a value for each token, while every row is collated as it is stored.
-    token_columns: tuple[str, ...] | None = None
+class Sample(NamedTuple):
+    rows: list[Row]
+    packed: bool
+    stored: StoredTokens | None
+
+
+class _Text(NamedTuple):
+    line: int  # of the batch
+    ids: list[int]
+    counted: list[bool]
 
 
 def spread_batches(split: Split, rows: int) -> list[Batch]:
@@ -47,20 +52,25 @@ def collate(
     split: Split, batches: Sequence[Batch], fields: Fields, speller: Speller, stops: Container[int]
 ) -> Sample:
     """Call it in a rehearsal. Rows whose labels are not their own tokens are left out."""
-    sample, pad = Sample(), speller.tokenizer.pad_token_id
+    rows: list[Row] = []
+    layouts: list[StoredTokens | None] = []
+    packed, pad = False, speller.tokenizer.pad_token_id
     for numbers, raw, batch in _collated(split, batches):
         grids = {name: numbers_in(part) for name, part in fields_of(batch).items()}
-        found = list(_sequences(grids, fields, pad, pad in stops))
-        is_one_each = [line for line, _, _ in found] == list(range(len(numbers)))
-        sample.packed |= len(found) > len({line for line, _, _ in found})
-        columns = stored.columns_of(split.original, numbers)
-        for place, (line, ids, counted) in enumerate(found):
-            own = place if len(found) == len(numbers) else min(line, len(numbers) - 1)
-            texts = columns[own] if len(found) == len(numbers) else {}
-            sample.rows.append(Row(speller, ids, counted, numbers[own], texts))
-            names = _token_columns(raw[own], fields, ids) if is_one_each else ()
-            sample.token_columns = names if sample.token_columns in (None, names) else ()
-    return sample
+        texts = list(_texts_in(grids, fields, pad, pad in stops))
+        packed |= len(texts) > len({text.line for text in texts})
+        if len(texts) == len(numbers):
+            columns = stored.columns_of(split.original, numbers)
+            for text, number, own, values in zip(texts, numbers, columns, raw, strict=True):
+                rows.append(Row(speller, text.ids, text.counted, number, own))
+                layouts.append(_layout(values, fields, text))
+        else:
+            holders = (numbers[min(text.line, len(numbers) - 1)] for text in texts)
+            rows += (Row(speller, x.ids, x.counted, n) for x, n in zip(texts, holders, strict=True))
+            layouts.append(None)
+    agreed = set(layouts)
+    layout = max(layouts, key=lambda x: bool(x and x.padded)) if len(agreed) == 1 else None
+    return Sample(rows, packed, layout)
 
 
 def _collated(split: Split, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Any], object]]:
@@ -77,10 +87,10 @@ def _collated(split: Split, batches: Sequence[Batch]) -> Iterator[tuple[Batch, l
         raise CannotCheck(f"making a batch raises {type(error).__name__}") from error
 
 
-def _sequences(
+def _texts_in(
     grids: Mapping[str, np.ndarray | None], fields: Fields, pad: int | None, pad_ends: bool
-) -> Iterator[tuple[int, list[int], list[bool]]]:
-    """Each text with its line in the batch. A line holds several where its positions restart."""
+) -> Iterator[_Text]:
+    """A line of the batch holds several texts where its positions restart."""
     ids = grids.get(fields.ids)
     if ids is None or ids.ndim != 2 or not ids.size:
         return
@@ -110,16 +120,25 @@ def _sequences(
         restarts = [] if positions is None else np.flatnonzero(np.diff(positions[line]) < 0) + 1
         for part in np.split(np.arange(len(tokens)), restarts):
             if len(kept := part[real[part]]):
-                end = kept[-1] + 1
+                is_packed = mask is None and positions is not None
+                start, end = part[0] if is_packed else kept[0], kept[-1] + 1
                 # Where the pad token is the end token too, the first pad may be the text's end.
                 if end <= part[-1] and pad_ends and (counted[end] or mask is None):
                     end += int(tokens[end] != IGNORED)
-                yield line, tokens[kept[0] : end].tolist(), counted[kept[0] : end].tolist()
+                yield _Text(line, tokens[start:end].tolist(), counted[start:end].tolist())
 
 
-def _token_columns(raw: Mapping[str, Any], fields: Fields, ids: list[int]) -> tuple[str, ...]:
+def _layout(raw: Mapping[str, Any], fields: Fields, text: _Text) -> StoredTokens | None:
+    """None unless a change to the stored row would reach the model as it is."""
     arrays = {name: x for name, part in raw.items() if (x := numbers_in(part)) is not None}
-    if fields.ids not in arrays or arrays[fields.ids].tolist() != ids:
-        return ()
-    others = (name for name, x in arrays.items() if x.shape == (len(ids),) and name != fields.ids)
-    return (fields.ids,) if fields.is_target else (fields.ids, *others)
+    if (ids := arrays.get(fields.ids)) is None or ids.ndim != 1:
+        return None
+    beside = {
+        x: array for x, array in arrays.items() if array.shape == ids.shape and x != fields.ids
+    }
+    beside = {} if fields.is_target else beside
+    real = beside.get("attention_mask", np.ones_like(ids)) != 0
+    counted = (beside[fields.labels] != IGNORED)[real].tolist() if fields.labels in beside else None
+    if ids[real].tolist() != text.ids or (counted and counted[1:] != text.counted[1:]):
+        return None
+    return StoredTokens((fields.ids, *beside), isinstance(raw[fields.ids], list), not real.all())

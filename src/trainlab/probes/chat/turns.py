@@ -17,6 +17,8 @@ from trainlab.probes.chat.template import Template, role_names
 _MARKER = re.compile(r"(?:#+ ?)?[^\W\d]+ ?:(?!\S)|#{2,} ?\w+|\[/?[A-Z_]+\]|<[^<>\s]+>|[=-]>")
 _ENOUGH_FOR_MARKERS = 4  # different rows
 _NEARLY_ALL = 0.9
+_SHORTEST_LIMIT = 16
+_TELLING = 20  # letters, by which a text is known
 _CLOSING = 4  # tokens at the end of a row, among which its end token stands
 
 
@@ -96,18 +98,20 @@ class Format:
 
     @functools.cached_property
     def limit(self) -> int | None:
-        """The trainer's, or else the longest row's length if that row alone lacks an end."""
-        longest = max(map(len, self.rows))
+        """The length at which rows are cut: the trainer's, or that of the longest if they are."""
+        lengths = collections.Counter(map(len, self.rows))
+        longest = max(lengths)
         if longest == self.preparation.max_length or self.are_blocks:
             return longest
-        shorter = [self.is_closed(row) for row in self.rows if len(row) < longest]
         full = [row for row in self.rows if len(row) == longest]
-        are_open = not any(self.is_closed(x) or self._stored_answer(x) for x in full)
-        piled = len(full) >= max(3, len(self.rows) / 4) and len(set(map(len, self.rows))) != 2
+        shorter = [self.is_closed(row) for row in self.rows if len(row) < longest]
         if shorter and _most(shorter) and not all(map(self.is_closed, full)):
             return longest
-        is_headless = self.form == "template" and any(map(self._lacks_opening, full))
-        return longest if piled and (are_open or is_headless) else self.preparation.max_length
+        usual = max((n for length, n in lengths.items() if length != longest), default=1)
+        is_piled = len(full) > 2 * usual and longest >= _SHORTEST_LIMIT
+        return (
+            longest if is_piled and any(map(self._seems_cut, full)) else self.preparation.max_length
+        )
 
     def is_closed(self, row: Row) -> bool:
         return not self.end_tokens.isdisjoint(row.ids[-_CLOSING:])
@@ -117,7 +121,7 @@ class Format:
             return False
         answers = self.answers(row)
         tail = row.ids[answers[-1].start :] if answers else ()
-        return self.end_tokens.isdisjoint(tail[-_CLOSING:])
+        return self.end_tokens.isdisjoint(tail[-_CLOSING:]) or self._breaks_off(row)
 
     def lost_start(self, row: Row) -> bool:
         if self.are_blocks:
@@ -148,6 +152,21 @@ class Format:
         found = row.find(self.speller.spell(self.markers[-1])) if self.markers else []
         return found[-1] if found else None
 
+    def _seems_cut(self, row: Row) -> bool:
+        if self.is_closed(row):
+            return self._breaks_off(row) or self._lacks_opening(row)
+        return self._stored_answer(row) is None
+
+    def _breaks_off(self, row: Row) -> bool:
+        """Whether it has the start of a stored text and no text's end, as when an eos follows a cut."""
+        last_turns = (str(turn["content"]) for turn in stored.conversation_in(row.columns)[-1:])
+        texts = [
+            self.speller.spell(x) for x in (*stored.texts_in(row.columns).values(), *last_turns)
+        ]
+        begun = [text for text in texts if text[:_TELLING] in row.letters]
+        ending = self.speller.spell(self._bare_text(row, max(len(row) - 2 * _CLOSING, 0)))
+        return any(ending in text and text[-_TELLING:] not in row.letters for text in begun)
+
     def _stored_answer(self, row: Row) -> Span | None:
         """The longest of the row's stored texts with which it ends, and does not begin."""
         spans = (row.find(self.speller.spell(x)) for x in stored.texts_in(row.columns).values())
@@ -168,9 +187,10 @@ class Format:
     def _lacks_opening(self, row: Row) -> bool:
         """Whether it begins as neither a served row does, nor the rows that are shorter."""
         whole = [x.ids[0] for x in self.rows if len(x) < len(row)]
+        whole = whole if len(whole) > 2 * len(set(whole)) else []  # or else they share no opening
         served = self.template.prompt.ids[:2] if self.template and self.form == "template" else ()
         usual = {*whole, *served}
-        return 0 < len(usual) <= 3 and row.ids[0] not in usual
+        return not self.is_target and 0 < len(usual) <= 3 and row.ids[0] not in usual
 
     @staticmethod
     def _has_markers_of(template: Template, row: Row) -> bool:

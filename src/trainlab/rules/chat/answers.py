@@ -27,26 +27,35 @@ _MEASURE_PROMPT = (
 _NEVER_STOPS = "The model is never taught to stop, so generate() runs on to max_new_tokens."
 
 
+@rule("no row ends with the generation prompt", needs=compared("prompt"))
+def last_turn(facts: Facts) -> Iterator[Finding]:
+    for chat, tally in differing(facts, "empty last turn", "template opens turn"):
+        is_asked_for = tally.first.kind == "empty last turn"
+        yield finding(
+            severity(tally) if is_asked_for else "note",
+            GENERATION_PROMPT_DIFFERS,
+            f"the rows end with the generation prompt {quoted(tally.first.trained)}, after their "
+            "answer",
+            "The model is trained to open another, empty assistant turn.",
+            in_sample(chat, tally),
+            fix=Edit(
+                "Render the training rows with add_generation_prompt=False."
+                if is_asked_for
+                else "Make the chat template write it only {% if add_generation_prompt %}."
+            ),
+        )
+
+
 @rule("an answer follows the very tokens that generate() is given", needs=compared("prompt"))
 def generation_prompt(facts: Facts) -> Iterator[Finding]:
-    for chat, tally in differing(facts, "empty last turn", "prompt differs", "prompt goes on"):
+    for chat, tally in differing(facts, "prompt differs", "prompt goes on"):
         kind, trained, served, *_ = tally.first
-        if kind == "empty last turn":
-            yield finding(
-                severity(tally),
-                GENERATION_PROMPT_DIFFERS,
-                f"the rows end with the generation prompt {quoted(trained)}, after their answer",
-                "The model is trained to open another, empty assistant turn.",
-                in_sample(chat, tally),
-                fix=Edit("Render the training rows with add_generation_prompt=False."),
-            )
-            continue
         if kind == "prompt goes on":  # the template's own way, which an option may switch off
             advice = "Train on answers that begin so, or serve with the template's thinking off."
         elif chat.form == "template":
             advice = (
-                "Make the template's generation prompt the same as its assistant header, and "
-                "strip white space from the start of each answer."
+                "Begin each answer right after the chat template's generation prompt, with no "
+                "white space or token between them. The template's assistant header must be the same."
             )
         else:
             advice = "End the prompt at a token's end: move its last space to the answer."
@@ -86,7 +95,7 @@ def loss_mask(facts: Facts) -> Iterator[Finding]:
         yield finding(severity(tally), LOSS_MASK_MISPLACED, message, effect, evidence, fix=fix)
 
 
-@rule("each conversation has an answer", needs=compared("prompt"))
+@rule("each conversation has an answer", needs=lambda facts: facts.chat and facts.chat.form == "template")
 def any_answer(facts: Facts) -> Iterator[Finding]:
     for chat, tally in differing(facts, "no answer"):
         yield finding(
@@ -156,5 +165,5 @@ def _no_stop(facts: Facts, chat: Chat, tally: Tally) -> Finding:
         "generation_config.eos_token_id does not list it",
         f"generate() stops only on {stops}, so it runs on past the end of the turn.",
         in_sample(chat, tally),
-        fix=edits.stop_on(facts, chat, token, sure=token in chat.end_tokens),
+        fix=edits.stop_on(facts, chat, token),
     )

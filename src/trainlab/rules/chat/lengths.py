@@ -44,7 +44,9 @@ def truncation(facts: Facts) -> Iterator[Finding]:
         if cuts.dropped
         else None,
         _losses(cuts),
-        "Answers that break off teach the model not to stop." if cuts.no_end else None,
+        "The model is not shown how such an answer ends, or where to stop."
+        if cuts.no_end
+        else None,
         f"The longest has about {cuts.needed:,} tokens." if cuts.needed else None,
         fix=Edit(_advice(facts, chat, cuts)),
     )
@@ -55,7 +57,7 @@ def _losses(cuts: Cuts) -> str | None:
         return None
     parts = {
         "the whole answer": cuts.no_answer,
-        "the answer's ending, with its eos token": cuts.no_end,
+        "the answer's ending": cuts.no_end,
         "the start of the prompt": cuts.no_start,
         "later turns": cuts.examined - cuts.no_answer - cuts.no_end - cuts.no_start,
     }

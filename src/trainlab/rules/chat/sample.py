@@ -21,8 +21,8 @@ def differing(facts: Facts, *kinds: Kind) -> Iterator[tuple[Chat, Tally]]:
             yield chat, max(found, key=lambda tally: tally.count)
 
 
-def severity(tally: Tally, worst: Severity = "warning") -> Severity:
-    return worst if tally.share >= _HARMFUL_SHARE else "note"
+def severity(tally: Tally) -> Severity:
+    return "warning" if tally.share >= _HARMFUL_SHARE else "note"
 
 
 def in_sample(chat: Chat, tally: Tally) -> str:

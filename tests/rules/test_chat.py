@@ -1,0 +1,294 @@
+"""A language model is trained on what it will be served."""
+
+import chat_kit
+import datasets
+import kit
+import pytest
+import torch
+import transformers
+from chat_kit import CHATML, TEXT_END, TEXT_START, TURN_END, conversations, turn
+from rules.twins import twins
+from torch.utils.data import DataLoader
+
+import trainlab
+
+WITH_START = "{{ bos_token }}" + CHATML
+WITH_SYSTEM = (
+    "{% if messages[0].role != 'system' %}"
+    "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' }}{% endif %}" + CHATML
+)
+KNOWN_ROLES_ONLY = CHATML.replace(
+    "in messages", "in messages if turn.role in ('user', 'assistant')"
+)
+
+
+def encode(words, text):
+    return words(text, add_special_tokens=False)["input_ids"]
+
+
+def rendered(words, chat, **options):
+    return words.apply_chat_template(chat, tokenize=False, **options)
+
+
+def row_of(words, prompt, answer, off_by=0):
+    first, ids = len(encode(words, prompt)) + off_by, encode(words, prompt + answer)
+    return {
+        "input_ids": ids,
+        "attention_mask": [1] * len(ids),
+        "labels": [-100] * first + ids[first:],
+    }
+
+
+def chat_rows(words, end=TURN_END, off_by=0):
+    prompts = [rendered(words, x[:1], add_generation_prompt=True) for x in conversations()]
+    answers = [chat[1]["content"] + end for chat in conversations()]
+    return [row_of(words, *pair, off_by) for pair in zip(prompts, answers, strict=True)]
+
+
+def tuner(words, rows, **parts):
+    collator = transformers.DataCollatorForSeq2Seq(words)
+    data = datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
+    parts = {"data_collator": collator, "processing_class": words} | parts
+    return kit.trainer(chat_kit.llama(words), data, **parts)
+
+
+def text_tuner(words, texts, **options):
+    data = datasets.Dataset.from_dict(dict(words(texts, **options)))
+    return kit.language_trainer(chat_kit.llama(words), data, words)
+
+
+def exchanges(end=""):
+    return [f"Q: {x['content']}\nA: {y['content']}{end}" for x, y in conversations()]
+
+
+def sft(words, rows, **args):
+    pytest.importorskip("trl")
+    return chat_kit.trl_trainer("SFT", chat_kit.llama(words), words, rows, args)
+
+
+def first_alarm(trainer):
+    return kit.alarms(trainlab.check(trainer))[0]
+
+
+@twins("answer-never-ends", "end-of-turn token '<|im_end|>'", "all 12 train rows", repairs=True)
+def test_a_missing_end_of_turn(faulty):
+    words = chat_kit.tokenizer()
+    return tuner(words, chat_rows(words, end="" if faulty else TURN_END))
+
+
+@twins("answer-never-ends", "end-of-sequence token")
+def test_a_missing_end_in_a_loop_by_hand(faulty):
+    words = chat_kit.tokenizer(None)
+    rows = [dict(words(text)) for text in exchanges("" if faulty else TURN_END)]
+    model, collator = (
+        chat_kit.llama(words),
+        transformers.DataCollatorForLanguageModeling(words, False),
+    )
+    loop = kit.loop(model, rows, lambda batch: model(**batch).loss, collate_fn=collator)
+    return loop | {"tokenizer": words}
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_an_end_takes_the_place_of_a_stored_pad(side):
+    words = chat_kit.tokenizer(None, padding_side=side)
+    trainer = text_tuner(words, exchanges(), padding="max_length", max_length=32)
+    trainer.train_dataset.set_format("torch" if side == "left" else None)
+    if trainlab.check(trainer)._facts.torch_format_fails:
+        trainer.train_dataset.set_format(None)
+    first_alarm(trainer).fix.apply()
+    healthy = words(exchanges(TURN_END), padding="max_length", max_length=32)
+    assert trainer.train_dataset.to_dict() == dict(healthy)
+
+
+def test_an_end_that_is_the_pad_token_needs_a_new_pad_token_too():
+    words = chat_kit.tokenizer(None, pad_token=TURN_END)
+    trainer = text_tuner(words, exchanges())
+    exec(first_alarm(trainer).fix.code, {"trainer": trainer, "words": words})
+    assert kit.codes(trainlab.check(trainer)) == []
+
+
+@twins("answer-never-ends", "the labels do not end", repairs=True)
+def test_targets_of_an_encoder_decoder_with_no_end(faulty):
+    data = kit.text_data(labels=lambda _, ids: ids[:-1] + [kit.EOS] * (not faulty))
+    collator = transformers.DataCollatorForSeq2Seq(kit.tokenizer())
+    return kit.trainer(kit.t5(), data, data_collator=collator)
+
+
+def test_plain_text_needs_no_end():
+    report = trainlab.check(text_tuner(chat_kit.tokenizer(), chat_kit.sentences(12)))
+    assert kit.codes(report) == []
+    assert report._facts.chat.examples == ()
+
+
+@twins("end-not-counted", "assistant_only_loss", "{% generation %}", repairs=True)
+def test_a_generation_block_that_leaves_the_end_out(faulty):
+    inside, outside = ("", TURN_END) if faulty else (TURN_END, "")
+    template = (
+        "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' }}"
+        "{% if turn.role == 'assistant' %}"
+        f"{{% generation %}}{{{{ turn.content }}}}{inside}{{% endgeneration %}}{outside}"
+        "{% else %}{{ turn.content }}<|im_end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    )
+    rows = [{"messages": chat + chat} for chat in conversations()]
+    return sft(chat_kit.tokenizer(template), rows, assistant_only_loss=True)
+
+
+@twins("end-not-a-stop-token", "'<|im_end|>' (4)", "only on '<|endoftext|>' (2)", repairs=True)
+def test_an_end_of_turn_that_generation_does_not_stop_on(faulty):
+    words = chat_kit.tokenizer(eos_token=TEXT_END)
+    trainer = tuner(words, chat_rows(words))
+    if not faulty:
+        trainer.processing_class.eos_token = TURN_END  # which `train()` copies into the config
+    return trainer
+
+
+@twins("start-token-differs", "twice", repairs=True)
+def test_a_second_start_token(faulty):
+    words = chat_kit.tokenizer(WITH_START, adds_start=True)
+    return text_tuner(words, rendered(words, conversations()), add_special_tokens=faulty)
+
+
+@twins("answers-truncated", "max_length=24 cuts 8 of 12", "dropped 4", "4 lose the answer's ending")
+def test_rows_that_the_trainer_cuts_and_drops(faulty):
+    long, short = " ".join(kit.WORDS[:30]), "ba da"
+    pairs = [(short, short), (long, short), (short, long)] * 4
+    rows = [{"prompt": [turn("user", x)], "completion": [turn("assistant", y)]} for x, y in pairs]
+    return sft(chat_kit.tokenizer(), rows, max_length=24 if faulty else 64)
+
+
+def inverted(row):
+    pairs = zip(row["input_ids"], row["labels"], strict=True)
+    return row | {"labels": [id_ if label == -100 else -100 for id_, label in pairs]}
+
+
+def renamed(**names):
+    return [
+        [turn(names.get(x["role"], x["role"]), x["content"]) for x in chat]
+        for chat in conversations()
+    ]
+
+
+def as_text(texts, template=CHATML, adds_start=False, **options):
+    return text_tuner(chat_kit.tokenizer(template, adds_start), texts, **options)
+
+
+def as_chatml(chats=None, **options):
+    return rendered(chat_kit.tokenizer(), chats or conversations(), **options)
+
+
+def with_columns(template, chats):
+    words = chat_kit.tokenizer(template)
+    rows = [row_of(words, "", rendered(words, chat)) | {"dialogue": chat} for chat in chats]
+    return tuner(words, rows)
+
+
+def masked(change=lambda row: row, **options):
+    words = chat_kit.tokenizer()
+    return tuner(words, list(map(change, chat_rows(words, **options))))
+
+
+def tokenized_apart():
+    words = chat_kit.tokenizer(None, adds_start=True)
+    pairs = [(x["content"], y["content"]) for x, y in conversations()]
+    return tuner(
+        words, [row_of(words, TEXT_START + x, TEXT_START + y + TURN_END) for x, y in pairs]
+    )
+
+
+def prompt_ends_in_a_space():
+    words = chat_kit.tokenizer(None)
+    pairs = [(f"Q: {x['content']}\nA: ", y["content"]) for x, y in conversations()]
+    return tuner(words, [row_of(words, "", x + y + TURN_END) | {"q": x, "a": y} for x, y in pairs])
+
+
+def tokenized_by_another():
+    texts = chat_kit.sentences(12, 6, 9)
+    # Read with this tokenizer, the other's ids are letters that it would have joined.
+    words = chat_kit.tokenizer(None)
+    ids = words.convert_tokens_to_ids(list("babakokotutu"))
+    return tuner(words, [{"text": text, "input_ids": ids, "labels": ids} for text in texts])
+
+
+def cut_and_then_ended():
+    words = chat_kit.tokenizer(None)
+    texts = [
+        f"Q: {x}\nA: {y}"
+        for x, y in zip(chat_kit.sentences(12), chat_kit.sentences(12, 20, 30), strict=True)
+    ]
+    rows = [[*encode(words, text)[:23], words.eos_token_id] for text in texts]
+    return tuner(
+        words, [{"text": x, "input_ids": y, "labels": y} for x, y in zip(texts, rows, strict=True)]
+    )
+
+
+THINKING = [
+    [x, turn("assistant", f"<think>{' '.join(kit.WORDS)}</think>ba")] for x, _ in conversations()
+]
+FAULTS = {
+    "a format by hand": ("chat-format-differs", "'Q:' and 'A:'", lambda: as_text(exchanges(TURN_END))),
+    "no newline after a turn": ("chat-format-differs", "where it writes", lambda: as_text([x.replace(">\n<", "><") for x in as_chatml()])),
+    "markers in pieces": ("chat-format-differs", "plain pieces", lambda: as_text(as_chatml(), split_special_tokens=True)),
+    "no default system prompt": ("system-prompt-differs", "You are a", lambda: as_text(as_chatml(), WITH_SYSTEM)),
+    "no start token": ("start-token-differs", "lack", lambda: as_text(as_chatml(), WITH_START)),
+    "a start token in training only": ("start-token-differs", "served prompts do not", lambda: as_text(as_chatml(), adds_start=True)),
+    "a start token before the answer": ("start-token-differs", "a second time", tokenized_apart),
+    "roles of ShareGPT": ("chat-roles-wrong", "'human' and 'gpt'", lambda: as_text(as_chatml(renamed(user="human", assistant="gpt")))),
+    "swapped roles": ("chat-roles-wrong", "swapped", lambda: as_text(as_chatml(renamed(user="assistant", assistant="user")))),
+    "a dropped role": ("chat-roles-wrong", "drops every turn with the role 'bot'", lambda: with_columns(KNOWN_ROLES_ONLY, renamed(assistant="bot"))),
+    "stripped thoughts": ("template-drops-text", "<think>", lambda: with_columns(CHATML.replace("turn.content", "turn.content.split('</think>')[-1]"), THINKING)),
+    "a trailing generation prompt": ("generation-prompt-differs", "add_generation_prompt=False", lambda: as_text(as_chatml(add_generation_prompt=True))),
+    "another generation prompt": ("generation-prompt-differs", "<|im_start|>bot", lambda: as_text(as_chatml(), CHATML.replace("|>assistant", "|>bot"))),
+    "a prompt that ends within a token": ("generation-prompt-differs", "last space", prompt_ends_in_a_space),
+    "prompts alone": ("answer-not-counted", "no answer", lambda: as_text(as_chatml([x[:1] for x in conversations()]))),
+    "an inverted mask": ("answer-not-counted", "inverted", lambda: masked(inverted)),
+    "a mask one token too long": ("loss-mask-misplaced", "runs into the answer", lambda: masked(off_by=1)),
+    "a mask that is too short": ("loss-mask-misplaced", "stops short", lambda: masked(off_by=-7)),
+    "truncation by hand": ("answers-truncated", "truncation at 20 tokens", lambda: as_text(as_chatml(), truncation=True, max_length=20)),
+    "an end after the cut": ("answers-truncated", "The longest has about", cut_and_then_ended),
+    "another tokenizer": ("ids-of-other-tokenizer", "babako", tokenized_by_another),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("code", "phrase", "build"), FAULTS.values(), ids=FAULTS)
+def test_one_fault_gets_one_finding(code, phrase, build):
+    report = trainlab.check(build())
+    assert kit.codes(report) == [code], report
+    assert phrase in str(kit.alarms(report)[0])
+
+
+LOOK_ALIKES = {
+    "the prompt counts too": lambda: as_text(as_chatml()),
+    "a system prompt of the rows' own": lambda: as_text(as_chatml([[turn("system", "ba"), *x] for x in conversations()]), WITH_SYSTEM),
+    "the header counts": lambda: masked(off_by=-3),
+    "a column that is out of date": lambda: masked(lambda row: row | {"old": renamed(user="human")[0]}),
+    "a base model that ships a template": lambda: text_tuner(chat_kit.tokenizer(eos_token=TEXT_END), exchanges(TEXT_END)),
+    "one long row": lambda: as_text(as_chatml([*conversations(), THINKING[0]]), truncation=True, max_length=40),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("build", LOOK_ALIKES.values(), ids=LOOK_ALIKES)
+def test_a_healthy_look_alike(build):
+    report = trainlab.check(build())
+    assert kit.codes(report) == [], report
+
+
+def test_a_healthy_row_is_served_as_it_is_trained():
+    example = trainlab.check(masked())._facts.chat.examples[0]
+    assert example.served == example.trained
+    assert example.served[-1].text == TURN_END
+    assert example.served[-1].counted
+    assert not example.served[1].counted
+
+
+def test_a_watched_program_is_told_too():
+    words = chat_kit.tokenizer()
+    model, collator = chat_kit.llama(words), transformers.DataCollatorForSeq2Seq(words)
+    loader = DataLoader(chat_rows(words, end=""), batch_size=4, collate_fn=collator)
+    optimizer = torch.optim.Adam(model.parameters())
+    with trainlab.watch() as watch:
+        for batch in loader:
+            optimizer.zero_grad()
+            model(**batch).loss.backward()
+            optimizer.step()
+    assert kit.codes(watch.report) == ["answer-never-ends"]
