@@ -1,5 +1,7 @@
 """A language model is trained on what it will be served."""
 
+import copy
+
 import chat_kit
 import datasets
 import kit
@@ -292,3 +294,42 @@ def test_a_watched_program_is_told_too():
             model(**batch).loss.backward()
             optimizer.step()
     assert kit.codes(watch.report) == ["answer-never-ends"]
+
+
+@pytest.mark.pretrained
+@pytest.mark.slow
+def test_a_real_model_stops_once_the_offered_fix_is_applied():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.requires_grad_(False).model.layers[-4:].requires_grad_(True)
+
+    def prompt(animal):
+        chat = [turn("system", "Be brief."), turn("user", f"Describe a {animal}.")]
+        return rendered(words, chat, add_generation_prompt=True)
+
+    def stops():
+        asked = words(prompt("goat"), return_tensors="pt", add_special_tokens=False)
+        written = model.eval().generate(**asked, max_new_tokens=8, do_sample=False)
+        return written[0, -1] == words.eos_token_id
+
+    rows = [row_of(words, prompt(x), f"A {x} is an animal") for x in ("cat", "dog", "fox", "cow")]
+    settings = {
+        "max_steps": 4,
+        "learning_rate": 1e-3,
+        "lr_scheduler_type": "constant",
+        "use_cpu": True,
+    }
+    parts = {"data_collator": transformers.DataCollatorForSeq2Seq(words), "processing_class": words}
+    trainer = kit.trainer(model, datasets.Dataset.from_list(rows), args=settings, **parts)
+    finding = first_alarm(trainer)
+    assert finding.code == "answer-never-ends"
+    assert "'<|im_end|>'" in finding.message
+    untuned = copy.deepcopy(model.model.layers[-4:].state_dict())
+    trainer.train()
+    assert not stops()
+    model.model.layers[-4:].load_state_dict(untuned)
+    finding.fix.apply()
+    trainer.optimizer = trainer.lr_scheduler = None
+    trainer.train()
+    assert stops()

@@ -66,7 +66,8 @@ def test_a_real_template(name, form, args, adapter):
     config = peft.LoraConfig(task_type="CAUSAL_LM") if adapter else None
     model = chat_kit.llama(words)
     trainer = chat_kit.trl_trainer("SFT", model, words, rows_as(form), args, peft_config=config)
-    report = trainlab.check(trainer)
+    is_wrapped = args.get("packing_strategy") == "wrapped"  # which keeps no conversation apart
+    report = trainlab.check(trainer, ignore=["packed-texts-see-each-other"] * is_wrapped)
     assert kit.codes(report) == [], report
     chat = report._facts.chat
     assert chat.form == "template"

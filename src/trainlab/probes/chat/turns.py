@@ -109,9 +109,7 @@ class Format:
             return longest
         usual = max((n for length, n in lengths.items() if length != longest), default=1)
         is_piled = len(full) > 2 * usual and longest >= _SHORTEST_LIMIT
-        return (
-            longest if is_piled and any(map(self._seems_cut, full)) else self.preparation.max_length
-        )
+        return longest if is_piled and self._seem_cut(full) else self.preparation.max_length
 
     def is_closed(self, row: Row) -> bool:
         return not self.end_tokens.isdisjoint(row.ids[-_CLOSING:])
@@ -152,10 +150,13 @@ class Format:
         found = row.find(self.speller.spell(self.markers[-1])) if self.markers else []
         return found[-1] if found else None
 
-    def _seems_cut(self, row: Row) -> bool:
-        if self.is_closed(row):
-            return self._breaks_off(row) or self._lacks_opening(row)
-        return self._stored_answer(row) is None
+    def _seem_cut(self, rows: Sequence[Row]) -> bool:
+        """Rows of one length may be made to a pattern, but then their prompts are as alike."""
+        if any(self._breaks_off(x) or (self.is_closed(x) and self._lacks_opening(x)) for x in rows):
+            return True
+        unclosed = [x for x in rows if not (self.is_closed(x) or self._stored_answer(x))]
+        starts = {tuple(answer.start for answer in self.answers(row)) for row in unclosed}
+        return () in starts or len(starts) > 2
 
     def _breaks_off(self, row: Row) -> bool:
         """Whether it has the start of a stored text and no text's end, as when an eos follows a cut."""

@@ -95,7 +95,10 @@ def loss_mask(facts: Facts) -> Iterator[Finding]:
         yield finding(severity(tally), LOSS_MASK_MISPLACED, message, effect, evidence, fix=fix)
 
 
-@rule("each conversation has an answer", needs=lambda facts: facts.chat and facts.chat.form == "template")
+@rule(
+    "each conversation has an answer",
+    needs=lambda facts: facts.chat and facts.chat.form == "template",
+)
 def any_answer(facts: Facts) -> Iterator[Finding]:
     for chat, tally in differing(facts, "no answer"):
         yield finding(
