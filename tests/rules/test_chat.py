@@ -10,7 +10,6 @@ import torch
 import transformers
 from chat_kit import CHATML, TEXT_END, TEXT_START, TURN_END, conversations, turn
 from rules.twins import twins
-from torch.utils.data import DataLoader
 
 import trainlab
 
@@ -18,6 +17,11 @@ WITH_START = "{{ bos_token }}" + CHATML
 WITH_SYSTEM = (
     "{% if messages[0].role != 'system' %}"
     "{{ '<|im_start|>system\\nYou are a helpful assistant.<|im_end|>\\n' }}{% endif %}" + CHATML
+)
+BY_NAME = (
+    "{{ bos_token }}{% for turn in messages %}"
+    "{{ '<|' + turn.role + '|>\\n' + turn.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
 )
 KNOWN_ROLES_ONLY = CHATML.replace(
     "in messages", "in messages if turn.role in ('user', 'assistant')"
@@ -159,6 +163,13 @@ def test_rows_that_the_trainer_cuts_and_drops(faulty):
     return sft(chat_kit.tokenizer(), rows, max_length=24 if faulty else 64)
 
 
+def test_a_trainer_that_has_dropped_every_row():
+    rows = [{"prompt": chat[:1], "completion": chat[1:]} for chat in conversations()]
+    finding = first_alarm(sft(chat_kit.tokenizer(), rows, max_length=8))
+    assert finding.code == "answers-truncated"
+    assert "dropped 12" in str(finding)
+
+
 def inverted(row):
     pairs = zip(row["input_ids"], row["labels"], strict=True)
     return row | {"labels": [id_ if label == -100 else -100 for id_, label in pairs]}
@@ -260,6 +271,9 @@ def test_one_fault_gets_one_finding(code, phrase, build):
 
 
 LOOK_ALIKES = {
+    "plain text under a template whose markers are words": lambda: as_text([f"{x}<|endoftext|>{x}<|im_end|>" for x in chat_kit.sentences(12)], BY_NAME),
+    "a template whose markers are words": lambda: as_text(rendered(chat_kit.tokenizer(BY_NAME), conversations()), BY_NAME),
+    "code with arrows in every row": lambda: as_text([x.replace(" ", " -> ") for x in chat_kit.sentences(12)]),
     "the prompt counts too": lambda: as_text(as_chatml()),
     "a system prompt of the rows' own": lambda: as_text(as_chatml([[turn("system", "ba"), *x] for x in conversations()]), WITH_SYSTEM),
     "the header counts": lambda: masked(off_by=-3),
@@ -285,14 +299,9 @@ def test_a_healthy_row_is_served_as_it_is_trained():
 
 def test_a_watched_program_is_told_too():
     words = chat_kit.tokenizer()
-    model, collator = chat_kit.llama(words), transformers.DataCollatorForSeq2Seq(words)
-    loader = DataLoader(chat_rows(words, end=""), batch_size=4, collate_fn=collator)
-    optimizer = torch.optim.Adam(model.parameters())
+    trainer = tuner(words, chat_rows(words, end=""))
     with trainlab.watch() as watch:
-        for batch in loader:
-            optimizer.zero_grad()
-            model(**batch).loss.backward()
-            optimizer.step()
+        trainer.train()
     assert kit.codes(watch.report) == ["answer-never-ends"]
 
 

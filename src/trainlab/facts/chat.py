@@ -10,6 +10,7 @@ from trainlab.facts.data import Token
 # in another form. `targets`: they are what an encoder-decoder must write.
 Form: TypeAlias = Literal["template", "prompted", "targets", "plain"]
 Aspect: TypeAlias = Literal["tokenizer", "start", "roles", "format", "prompt", "mask", "end"]
+Loss: TypeAlias = Literal["answer", "ending", "start", "later turns"]  # the worst, to a cut row
 Kind: TypeAlias = Literal[
     "other tokenizer",
     "start repeated",
@@ -98,15 +99,21 @@ class Cuts:
 
     limit: int
     rows: int  # that were measured, with the dropped ones
-    whole: bool  # those are all the rows, and no sample
     cut: int  # of the rows that are trained on
-    is_exact: bool  # or else `cut` is estimated from the examined rows
-    dropped: int
-    examined: int  # of the cut rows. The next three are counted among these
-    no_answer: int
-    no_end: int  # no answer of the row is seen to end
-    no_start: int
+    losses: Mapping[Loss, int]  # of the cut rows, or of a sample of them
     needed: int | None  # the length of the longest before the cut, if its text is still there
+    dropped: int = 0
+    whole: bool = False  # every row was measured
+    estimated: bool = False  # `cut` is, from a sample of the rows that are as long as the limit
+
+    @property
+    def examined(self) -> int:
+        return sum(self.losses.values())
+
+    def share(self, *losses: Loss) -> float:
+        """Of all the rows, those that are dropped or lose one of these."""
+        found = sum(self.losses.get(loss, 0) for loss in losses)
+        return (self.dropped + (found and found * self.cut / self.examined)) / self.rows
 
 
 @dataclass(frozen=True)

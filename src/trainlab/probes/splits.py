@@ -53,7 +53,8 @@ def _begin(context: Context, source: Source, model: Model | None, runnable: bool
     subject = context.subject
     with rehearsal(subject):
         split = subject.split_of(source)
-    if split.rows.count == 0 and subject.asked:
+    is_emptied = source.training and subject.preparation() and len(getattr(source.data, "data", ()))
+    if split.rows.count == 0 and subject.asked and not is_emptied:  # a rule says why it is
         raise EmptyData(source.variable)
     if split.has_default_batching:
         context.skip("collation", "batching is unknown: pass a DataLoader or collate_fn=")

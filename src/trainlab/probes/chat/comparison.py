@@ -1,18 +1,18 @@
 """Hold a sample of the training rows against what the model will be served."""
 
 import collections
-import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainlab.adapters.rehearsal import rehearsal
 from trainlab.adapters.splits import Split
-from trainlab.facts.chat import Aspect, Chat, Difference, Kind, Preparation, Tally
+from trainlab.facts.chat import Aspect, Chat, Cuts, Difference, Kind, Preparation, Tally
 from trainlab.facts.data import IGNORED, Token
 from trainlab.facts.setup import Model, Training
 from trainlab.facts.trace import DryRun
 from trainlab.probes.chat import answers, cuts, prompts, roles, sample, template
-from trainlab.probes.chat.examples import served_row
+from trainlab.probes.chat.examples import served_rows
 from trainlab.probes.chat.rows import Row, Speller
 from trainlab.probes.chat.turns import Format
 from trainlab.probes.probe import Context, probe
@@ -20,7 +20,6 @@ from trainlab.probes.splits import Surveys
 
 _ROWS, _ROWS_IF_SPARING = 48, 16
 _MOST_CONVERSATIONS = 96  # a packed row may hold hundreds
-_EXAMPLES = 3
 _COMPARISONS: Mapping[Aspect, Callable[[Format, Row], list[Difference] | None]] = {
     "tokenizer": prompts.in_tokenizer,
     "start": prompts.in_start,
@@ -43,11 +42,12 @@ def compare_with_serving(
     context: Context, surveys: Surveys, model: Model | None, training: Training | None
 ) -> Chat | None:
     subject = context.subject
-    survey = next((x for x in surveys.values() if x.split.training and x.runs), None)
+    survey = next((x for x in surveys.values() if x.split.training), None)
     writer = next((x for x in (model, *model.inner) if x.generates), None) if model else None
-    if survey is None or writer is None or subject.tokenizer is None or subject.model is None:
+    if survey is None or writer is None or subject.tokenizer is None:
         return None
-    if (fields := _fields_in(survey.runs[0], writer, training)) is None:
+    fields = _fields_in(survey.runs[0], writer, training) if survey.runs else sample.Fields()
+    if fields is None:
         return None
     with rehearsal(subject):
         stops = _stop_tokens(subject.model, subject.tokenizer, training)
@@ -56,24 +56,21 @@ def compare_with_serving(
 
 def _fields_in(run: DryRun, model: Model, training: Training | None) -> sample.Fields | None:
     """None unless the batch's tokens are what the model learns to write."""
+    ids = next(iter(run.token_tables), "input_ids")
     losses = (x for x in run.trace.losses if x.function in ("cross_entropy", "nll_loss"))
     loss = next(losses, None)
-    labels = loss.target_field if loss and loss.target_field in run.batch else "labels"
-    ignored = loss.ignored if loss and loss.ignored is not None else IGNORED
-    ids = next(iter(run.token_tables), "input_ids")
-    if labels == ids and "labels" in run.batch:
-        labels = "labels"
-    if run.trace.failure or (
-        labels not in run.batch and (training or not loss or not model.causal)
-    ):
+    target = loss.target_field if loss else None
+    labels = target if target and target != ids and target in run.batch else "labels"
+    ignored = IGNORED if loss is None or loss.ignored is None else loss.ignored
+    if run.trace.failure:
         return None
     if not model.causal:
-        return sample.Fields(str(labels), str(labels), ignored, is_target=True)
-    fits = (
-        ids in run.batch
-        and run.batch.get(str(labels), run.batch[ids]).shape == run.batch[ids].shape
-    )
-    return sample.Fields(ids, str(labels), ignored) if fits else None
+        return sample.Fields(labels, labels, ignored, True) if labels in run.batch else None
+    if labels in run.batch:
+        is_scored = ids in run.batch and run.batch[labels].shape == run.batch[ids].shape
+    else:  # a loop may pass the ids as labels. A trainer with no labels has another objective
+        is_scored = loss is not None and training is None
+    return sample.Fields(ids, labels, ignored) if is_scored else None
 
 
 def _stop_tokens(model: Any, tokenizer: Any, training: Training | None) -> tuple[int, ...]:
@@ -91,34 +88,28 @@ def _stop_tokens(model: Any, tokenizer: Any, training: Training | None) -> tuple
 def _compare(
     context: Context, split: Split, fields: sample.Fields, stops: Sequence[int]
 ) -> Chat | None:
-    subject = context.subject
-    speller = Speller(subject.tokenizer)
+    speller, preparation = Speller(context.subject.tokenizer), context.subject.preparation()
     batches = sample.spread_batches(split, _ROWS_IF_SPARING if context.sparing else _ROWS)
     found = sample.collate(split, batches, fields, speller, stops)
-    if not found.rows:
-        return None
-    rows = found.rows[:: -(-len(found.rows) // _MOST_CONVERSATIONS)]
-    has_template = getattr(subject.tokenizer, "chat_template", None) and not fields.is_target
-    learnt = template.learn(speller) if has_template else None
-    if has_template and learnt is None:
-        context.skip(
-            "the chat format", "the chat template marks no answer in a conversation of texts"
-        )
-    preparation = subject.preparation()
+    rows = found.rows[:: math.ceil(len(found.rows) / _MOST_CONVERSATIONS) or 1]
+    learnt = None if fields.is_target else _template_of(context, speller)
     format_ = Format(speller, learnt, stops, rows, preparation or Preparation(), fields.is_target)
 
     def collate(numbers: list[int]) -> Sequence[Row]:
         return sample.collate(split, [(x,) for x in numbers], fields, speller, stops).rows
 
-    lengths = cuts.stored_lengths(split.original, fields.ids, format_)
-    is_cut = format_.form != "plain" and not format_.are_blocks
+    def measure_cuts() -> Cuts | None:
+        return cuts.measure(format_, split.original, fields.ids, collate)
+
+    if not rows:  # the trainer may have dropped them all
+        is_emptied = preparation is not None and split.rows.count == 0
+        return Chat(preparation=preparation, cuts=measure_cuts()) if is_emptied else None
     compared, differences = _tally(format_)
+    has_answers = format_.form != "plain" and not format_.are_blocks
     differing = {tally.row for tally in differences.values()}
-    shown = sorted(rows, key=lambda row: row.number not in differing and not format_.lost_end(row))
-    examples = (served_row(format_, split.name, row) for row in shown[: 2 * _EXAMPLES] if is_cut)
     end = format_.end
     return Chat(
-        examples=tuple(itertools.islice(filter(None, examples), _EXAMPLES)),
+        examples=served_rows(format_, split.name, differing) if has_answers else (),
         split=split.name,
         form=format_.form,
         whole=sum(map(len, batches)) == split.rows.count and len(rows) == len(found.rows),
@@ -133,8 +124,16 @@ def _compare(
         stored=found.stored,
         limit=format_.limit,
         preparation=preparation,
-        cuts=cuts.measure(format_, split.original, lengths, collate) if is_cut else None,
+        cuts=measure_cuts() if has_answers else None,
     )
+
+
+def _template_of(context: Context, speller: Speller) -> template.Template | None:
+    if not getattr(speller.tokenizer, "chat_template", None):
+        return None
+    if (learnt := template.learn(speller)) is None:
+        context.skip("the chat format", "the template marks no answer in a conversation of texts")
+    return learnt
 
 
 def _tally(format_: Format) -> tuple[dict[Aspect, int], dict[Kind, Tally]]:

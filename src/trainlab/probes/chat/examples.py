@@ -1,7 +1,8 @@
 """Write a row a second time, as it will be served."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 
 from trainlab.facts.chat import ServedRow
 from trainlab.facts.data import Token
@@ -12,8 +13,17 @@ from trainlab.probes.chat.rows import Row, shared_length
 from trainlab.probes.chat.template import Message, Template, message, render
 from trainlab.probes.chat.turns import Format
 
+_EXAMPLES = 3
 
-def served_row(format_: Format, split: str, row: Row) -> ServedRow | None:
+
+def served_rows(format_: Format, split: str, differing: Container[int]) -> tuple[ServedRow, ...]:
+    """A few. The rows with these numbers come first, and then those that are cut."""
+    rows = sorted(format_.rows, key=lambda x: (x.number not in differing, not format_.is_cut(x)))
+    found = (_served_row(format_, split, row) for row in rows)
+    return tuple(itertools.islice(filter(None, found), _EXAMPLES))
+
+
+def _served_row(format_: Format, split: str, row: Row) -> ServedRow | None:
     """None if the row has no answer that can be told from its prompt."""
     if (parts := _through_template(format_, row) or _as_text(format_, row)) is None:
         return None

@@ -8,8 +8,9 @@ from trainlab.probes.chat.rows import Row
 from trainlab.probes.chat.template import Message, Template, render, role_names
 from trainlab.probes.chat.turns import Format
 
-_USUAL = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
-_COMPARED = 40  # characters at the start of a message
+_TOOLS = ("tool", "ipython", "function", "observation")
+_USUAL = ("system", "developer", "user", "assistant", *_TOOLS)
+_FEWEST_LOST = 6  # words
 
 
 def in_roles(format_: Format, row: Row) -> list[Difference] | None:
@@ -27,15 +28,12 @@ def in_roles(format_: Format, row: Row) -> list[Difference] | None:
     return found[:1]
 
 
-def _is_in(row: Row, text: object) -> bool:
-    return not isinstance(text, str) or row.speller.spell(text[:_COMPARED]) in row.letters
-
-
 def _dropped(template: Template, row: Row, turns: Sequence[Message]) -> Iterator[Difference]:
-    absent = dict.fromkeys(turn["role"] for turn in turns if not _is_in(row, turn["content"]))
+    texts = (turn for turn in turns if isinstance(turn["content"], str))
+    absent = dict.fromkeys(turn["role"] for turn in texts if not row.begins(turn["content"]))
     for role in absent:
         # A tool's answer is written only after a call, which a placeholder does not make.
-        if role not in _USUAL[4:] and not template.keeps(role):
+        if role not in _TOOLS and not template.keeps(role):
             yield Difference("role dropped", role)
 
 
@@ -65,12 +63,10 @@ def _shortened(template: Template, row: Row, turns: Sequence[Message]) -> Iterat
     if not turns or turns[-1]["role"] != "assistant" or not isinstance(turns[-1]["content"], str):
         return
     answer = turns[-1]["content"]
-    words = answer.split()
-    rendered = render(template.speller, turns, **stored.template_options(row.columns))
-    if rendered is None or template.speller.spell(rendered) not in row.letters:
-        return
-    written = "".join(rendered.split())
-    lost = [word for word in words if word not in written]
-    triples = ["".join(words[x : x + 3]) for x in range(len(words) - 2)]
-    if lost and sum(triple not in written for triple in triples) > max(6, len(triples) / 10):
+    rendered = render(template.speller, turns, **stored.template_options(row.columns)) or ""
+    written, words = " ".join(rendered.split()), answer.split()
+    triples = [" ".join(words[x : x + 3]) for x in range(len(words) - 2)]
+    lost = sum(triple not in written for triple in triples)
+    # The row may have been made with another template, which keeps the text.
+    if lost > max(_FEWEST_LOST, len(triples) / 10) and rendered and not row.begins(answer):
         yield Difference("answer shortened", answer)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+_TELLING = 24  # characters, by which a text is known
+
 
 class Span(NamedTuple):
     start: int
@@ -22,6 +24,7 @@ class Speller:
         self.special = frozenset({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})
         self._known = range(max(len(tokenizer), max(self.special, default=0) + 1))
         self._pieces: dict[int, str] = {}
+        self._spelt: dict[str, str] = {}
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds the special tokens that a plain call of the tokenizer does."""
@@ -42,7 +45,9 @@ class Speller:
 
     def spell(self, text: str) -> str:
         """The text as `Row.letters` would have it."""
-        return "".join(self.pieces(text))
+        if text not in self._spelt:
+            self._spelt[text] = "".join(self.pieces(text))
+        return self._spelt[text]
 
     def is_marker(self, id_: int) -> bool:
         """Some tokenizers have added tokens for runs of spaces."""
@@ -81,6 +86,13 @@ class Row:
             Span(bisect.bisect_right(offsets, x.start()), bisect.bisect_left(offsets, x.end()) + 1)
             for x in found
         ]
+
+    def begins(self, text: str) -> bool:
+        """Whether it has the beginning of this text, anywhere."""
+        return self.speller.spell(text[:_TELLING]) in self.letters
+
+    def finishes(self, text: str) -> bool:
+        return self.speller.spell(text[-_TELLING:]) in self.letters
 
     def after_blanks(self, place: int) -> int:
         """The first place from here on whose token is more than white space."""

@@ -1,6 +1,7 @@
 """Collate real batches, and take them apart into rows with the tokens that count."""
 
 import itertools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from trainlab.adapters.splits import Batch, Split
 from trainlab.facts.chat import StoredTokens
 from trainlab.facts.data import IGNORED
 from trainlab.inspection.fields import fields_of, numbers_in
+from trainlab.inspection.rows import Table
 from trainlab.probes.chat import stored
 from trainlab.probes.chat.rows import Row, Speller
 from trainlab.sandbox import refuse_if_caused_by_sandbox
@@ -21,8 +23,8 @@ from trainlab.skipping import CannotCheck
 class Fields:
     """Where a batch has what the model reads, and what it must write."""
 
-    ids: str  # for an encoder-decoder, the labels
-    labels: str
+    ids: str = "input_ids"  # for an encoder-decoder, the labels
+    labels: str = "labels"
     ignored: int = IGNORED
     is_target: bool = False  # `ids` has no prompt, and no mask of its own
 
@@ -41,9 +43,9 @@ class _Text(NamedTuple):
 
 def spread_batches(split: Split, rows: int) -> list[Batch]:
     """Batches from all over the split, or from the start of a stream."""
-    wanted = -(-rows // split.batch_size)
-    count = split.batch_count if hasattr(split.rows.dataset, "__getitem__") else None
-    count = count or wanted
+    wanted = math.ceil(rows / split.batch_size)
+    count = split.batch_count if isinstance(split.rows, Table) else None
+    count = wanted if count is None else count
     places = np.linspace(0, count - 1, min(count, wanted), dtype=int).tolist()
     return [split.batch(place)[:rows] for place in places]
 
@@ -74,6 +76,8 @@ def collate(
 
 
 def _collated(split: Split, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Any], object]]:
+    if not batches:
+        return
     try:
         fetched = iter(split.rows.fetch([row for batch in batches for row in batch]))
         for batch in batches:

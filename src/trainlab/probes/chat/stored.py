@@ -20,27 +20,37 @@ def places_in_table(dataset: Any) -> np.ndarray:
     return np.arange(len(dataset)) if indices is None else indices.column(0).to_numpy().astype(int)
 
 
-def text_table(dataset: Any) -> Any:
-    """The columns that hold text, however deeply."""
-    table = dataset.data.table
-    return table.select([x.name for x in table.schema if _holds_text(x.type)])
-
-
-def rows_at(table: Any, places: Sequence[int]) -> list[Mapping[str, Any]]:
-    return [table.slice(x, 1).to_pylist()[0] if table.num_columns else {} for x in places]
-
-
 def columns_of(dataset: Any, rows: Sequence[int]) -> list[Mapping[str, Any]]:
+    """Of a dataset that can be read with no code of the user's. Otherwise each row has none."""
     if is_plain_arrow(dataset):
-        return rows_at(text_table(dataset), places_in_table(dataset)[list(rows)].tolist())
+        return _rows_at(_text_table(dataset), places_in_table(dataset)[list(rows)])
     stored = (dataset[row] if isinstance(dataset, list) else None for row in rows)
     return [row if isinstance(row, Mapping) else {} for row in stored]
 
 
-def text_sizes(table: Any) -> np.ndarray:
-    """The bytes of text in each row."""
-    sizes = (np.concatenate([_sizes(chunk) for chunk in x.chunks]) for x in table.columns)
-    return sum(sizes, np.zeros(table.num_rows, int))
+def largest_rows(dataset: Any, places: np.ndarray, count: int) -> list[Mapping[str, Any]]:
+    """Those with the most text, among these places in the Arrow table."""
+    table = _text_table(dataset)
+    if not (table.num_columns and len(places)):
+        return []
+    sizes = sum(np.concatenate([_sizes(chunk) for chunk in x.chunks]) for x in table.columns)
+    return _rows_at(table, places[np.argsort(-np.asarray(sizes)[places])[:count]])
+
+
+def is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+
+def list_lengths(column: Any) -> np.ndarray:
+    return pc.list_value_length(column).fill_null(0).to_numpy()
+
+
+def list_sums(column: Any) -> np.ndarray:
+    sums = []
+    for chunk in column.chunks:
+        totals = np.append(0, np.cumsum(chunk.flatten().to_numpy(zero_copy_only=False)))
+        sums.append(np.diff(totals[np.append(0, np.cumsum(list_lengths(chunk)))]))
+    return np.concatenate(sums)
 
 
 def texts_in(columns: Mapping[str, Any]) -> dict[str, str]:
@@ -80,17 +90,22 @@ def _messages(value: object) -> list[Message]:
     return []
 
 
-def _is_list(kind: Any) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
+def _text_table(dataset: Any) -> Any:
+    table = dataset.data.table
+    return table.select([x.name for x in table.schema if _holds_text(x.type)])
+
+
+def _rows_at(table: Any, places: np.ndarray) -> list[Mapping[str, Any]]:
+    return [table.slice(x, 1).to_pylist()[0] if table.num_columns else {} for x in places.tolist()]
 
 
 def _holds_text(kind: Any) -> bool:
     if pa.types.is_struct(kind):
         is_file = any(pa.types.is_binary(x.type) for x in kind)
         return not is_file and any(_holds_text(x.type) for x in kind)
-    return (
-        _holds_text(kind.value_type) if _is_list(kind) else kind in (pa.string(), pa.large_string())
-    )
+    if is_list(kind):
+        return _holds_text(kind.value_type)
+    return kind in (pa.string(), pa.large_string())
 
 
 def _sizes(array: Any) -> np.ndarray:
@@ -98,7 +113,7 @@ def _sizes(array: Any) -> np.ndarray:
         return np.zeros(len(array), int)
     if pa.types.is_struct(array.type):
         return sum(map(_sizes, array.flatten()), np.zeros(len(array), int))
-    if _is_list(array.type):
-        owners = np.repeat(np.arange(len(array)), array.value_lengths().fill_null(0).to_numpy())
+    if is_list(array.type):
+        owners = np.repeat(np.arange(len(array)), list_lengths(array))
         return np.bincount(owners, _sizes(array.flatten()), len(array)).astype(int)
     return pc.binary_length(array).fill_null(0).to_numpy()

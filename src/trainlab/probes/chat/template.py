@@ -11,6 +11,7 @@ Message: TypeAlias = Mapping[str, Any]
 
 _PLACEHOLDER = "Zqxj"
 _OTHER_PLACEHOLDER = "Wvkq"
+_LONGEST_ROLE = 12  # tokens
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,7 @@ class Template:
     user_header: str
     user_close: str
     answer_header: str
-    answer_leads: tuple[
-        str, ...
-    ]  # what may stand between that and the text, such as empty thoughts
+    answer_leads: tuple[str, ...]  # what it may write before an answer, such as empty thoughts
     close: str  # the text after the last answer
     inner_close: str  # the text between an answer and the next question
 
@@ -72,23 +71,24 @@ def learn(speller: Speller) -> Template | None:
     user_close = to_answer[: shared_length(to_answer, speller.pieces(alone[1]))]
     if user_close == to_answer:  # as in `[/INST]`, the question's end is the answer's header
         user_close = []
-    user_header = _user_header(speller, first, to_user[shared_length(to_user, close) :])
     header = "".join(to_answer[len(user_close) :])
-    # The two may part after the role, where one opens a block of thoughts.
-    shared = "".join(
-        to_answer[len(user_close) : shared_length(to_answer, speller.pieces(asked[1]))]
-    )
-    if shared not in "".join(to_user):
+    # The generation prompt may part from it after the role, to open a block of thoughts.
+    prompted = shared_length(to_answer, speller.pieces(asked[1]))
+    if (shared := "".join(to_answer[len(user_close) : prompted])) not in "".join(to_user):
         header = shared
     if header in "".join(to_user):
         return None
+    start = speller.tokenizer.bos_token or ""
+    start = "" if start in header else start  # in some vocabularies it opens every turn
+    later = to_user[shared_length(to_user, close) :]
+    user_header = "".join(later[-shared_length(first[::-1], later[::-1]) :]).removeprefix(start)
     system = [speller.spell(x) for x in around("system", "user")[:2]] or ["", ""]
     leads = ("".join(each).partition(header)[2] for each in (to_last, to_inner))
     return Template(
         speller,
         prompt=Row(speller, speller.encode(_PLACEHOLDER.join(asked))),
-        opening=_without_start(speller, "".join(first)).rpartition(user_header or " ")[0],
-        system_header=_without_start(speller, system[0]),
+        opening="".join(first).removeprefix(start).rpartition(user_header or " ")[0],
+        system_header=system[0].removeprefix(start),
         system_close=system[1].removesuffix(user_header),
         user_header=user_header,
         user_close="".join(user_close),
@@ -101,20 +101,10 @@ def learn(speller: Speller) -> Template | None:
 
 def role_names(template: Template, row: Row) -> list[str]:
     """The roles of a row's turns, if the template writes each role's name into its header."""
-    stem, name, _ = template.user_header.partition("user")
+    stem, name, suffix = template.user_header.partition("user")
     if not (stem and name and template.answer_header.startswith(stem)):
         return []
-    words = (re.match(r"\s*(\w+)", row.text(x.end, x.end + 6)) for x in row.find(stem))
+    stems = (span for span in row.find(stem) if row.letters_in(*span).endswith(stem))
+    pattern = r" ?(\w+)" + (re.escape(suffix) or r"\n")
+    words = (re.match(pattern, row.text(x.end, x.end + _LONGEST_ROLE)) for x in stems)
     return [word[1] for word in words if word]
-
-
-def _user_header(speller: Speller, before_first: list[str], before_later: list[str]) -> str:
-    shared = shared_length(reversed(before_first), reversed(before_later))
-    return _without_start(speller, "".join(before_later[-shared:]))
-
-
-def _without_start(speller: Speller, letters: str) -> str:
-    """In some vocabularies the start token is the one that opens every turn, and then it stays."""
-    start = speller.tokenizer.bos_token or ""
-    rest = letters.removeprefix(start)
-    return letters if rest[:1].isalpha() else rest

@@ -3,22 +3,17 @@
 import collections
 import functools
 import itertools
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainlab.facts.chat import Form, Preparation
 from trainlab.probes.chat import stored
+from trainlab.probes.chat.markers import FEWEST_TEXTS, NEARLY_ALL, nearly_all, shared_markers
 from trainlab.probes.chat.rows import Row, Span, Speller
 from trainlab.probes.chat.template import Template, role_names
 
-# `### Response:`, `Answer:`, `[/INST]`, `<|bot|>`, `=>`
-_MARKER = re.compile(r"(?:#+ ?)?[^\W\d]+ ?:(?!\S)|#{2,} ?\w+|\[/?[A-Z_]+\]|<[^<>\s]+>|[=-]>")
-_ENOUGH_FOR_MARKERS = 4  # different rows
-_NEARLY_ALL = 0.9
 _SHORTEST_LIMIT = 16
-_TELLING = 20  # letters, by which a text is known
 _CLOSING = 4  # tokens at the end of a row, among which its end token stands
 
 
@@ -43,25 +38,18 @@ class Format:
     def form(self) -> Form:
         if self.is_target:
             return "targets"
-        if self.template and _most([self._has_markers_of(self.template, x) for x in self.rows]):
+        if self.template and _most([_has_markers_of(self.template, x) for x in self.rows]):
             return "template"
         is_prompted = self.markers or _most([_is_masked(row) for row in self.rows])
         return "prompted" if is_prompted and not self.are_blocks else "plain"
 
     @functools.cached_property
     def markers(self) -> tuple[str, ...]:
-        """Those that nearly every row has, in order, if one of them parts a row's text in two."""
         longest = max(map(len, self.rows))
         shorter = [row for row in self.rows if len(row) < longest]  # the others may be cut
-        rows = shorter if len(shorter) >= _ENOUGH_FOR_MARKERS else self.rows
-        texts = list(dict.fromkeys(self._bare_text(row) for row in rows))
-        found = [dict.fromkeys(_MARKER.findall(text)) for text in texts]
-        counts = collections.Counter(itertools.chain.from_iterable(found))
-        common = tuple(x for x, count in counts.items() if count >= _NEARLY_ALL * len(texts))
-        if not common or len(texts) < _ENOUGH_FOR_MARKERS:
-            return ()
-        prompts = {text.rpartition(common[-1])[0] for text in texts}
-        return common if len(prompts) > 1 else ()
+        if len(shorter) >= FEWEST_TEXTS:
+            return shared_markers(map(self._bare_text, shorter))
+        return shared_markers(map(self._uncut_text, self.rows))
 
     @functools.cached_property
     def are_blocks(self) -> bool:
@@ -71,7 +59,7 @@ class Format:
         if self.preparation.spills or self.is_target or 2 * len(full) <= len(self.rows):
             return self.preparation.spills
         first_tokens = collections.Counter(row.ids[0] for row in full)
-        begin_alike = max(first_tokens.values()) >= _NEARLY_ALL * len(full)
+        begin_alike = max(first_tokens.values()) >= NEARLY_ALL * len(full)
         begin_masked = all(not any(row.counted[:2]) for row in full)
         return not (begin_alike or begin_masked or _most(list(map(self.is_closed, full))))
 
@@ -100,12 +88,12 @@ class Format:
     def limit(self) -> int | None:
         """The length at which rows are cut: the trainer's, or that of the longest if they are."""
         lengths = collections.Counter(map(len, self.rows))
-        longest = max(lengths)
+        longest = max(lengths, default=self.preparation.max_length or 0)
         if longest == self.preparation.max_length or self.are_blocks:
             return longest
         full = [row for row in self.rows if len(row) == longest]
         shorter = [self.is_closed(row) for row in self.rows if len(row) < longest]
-        if shorter and _most(shorter) and not all(map(self.is_closed, full)):
+        if shorter and nearly_all(shorter) and not all(map(self.is_closed, full)):
             return longest
         usual = max((n for length, n in lengths.items() if length != longest), default=1)
         is_piled = len(full) > 2 * usual and longest >= _SHORTEST_LIMIT
@@ -113,6 +101,9 @@ class Format:
 
     def is_closed(self, row: Row) -> bool:
         return not self.end_tokens.isdisjoint(row.ids[-_CLOSING:])
+
+    def is_cut(self, row: Row) -> bool:
+        return self.lost_start(row) or self.lost_end(row)
 
     def lost_end(self, row: Row) -> bool:
         if len(row) != self.limit:
@@ -159,14 +150,12 @@ class Format:
         return () in starts or len(starts) > 2
 
     def _breaks_off(self, row: Row) -> bool:
-        """Whether it has the start of a stored text and no text's end, as when an eos follows a cut."""
+        """Whether it ends within a stored text, even if an end token was put after the cut."""
         last_turns = (str(turn["content"]) for turn in stored.conversation_in(row.columns)[-1:])
-        texts = [
-            self.speller.spell(x) for x in (*stored.texts_in(row.columns).values(), *last_turns)
-        ]
-        begun = [text for text in texts if text[:_TELLING] in row.letters]
+        texts = (*stored.texts_in(row.columns).values(), *last_turns)
+        unfinished = [text for text in texts if row.begins(text) and not row.finishes(text)]
         ending = self.speller.spell(self._bare_text(row, max(len(row) - 2 * _CLOSING, 0)))
-        return any(ending in text and text[-_TELLING:] not in row.letters for text in begun)
+        return any(ending in self.speller.spell(text) for text in unfinished)
 
     def _stored_answer(self, row: Row) -> Span | None:
         """The longest of the row's stored texts with which it ends, and does not begin."""
@@ -176,14 +165,14 @@ class Format:
         return min(ending, default=None)
 
     def _bare_text(self, row: Row, start: int = 0) -> str:
-        tokenizer = self.speller.tokenizer
-        framing = {
-            *self.end_tokens,
-            tokenizer.bos_token_id,
-            tokenizer.pad_token_id,
-            tokenizer.unk_token_id,
-        }
-        return self.speller.decode(id_ for id_ in row.ids[start:] if id_ not in framing)
+        framing = (getattr(self.speller.tokenizer, f"{x}_token_id") for x in ("bos", "pad", "unk"))
+        hidden = self.end_tokens.union(framing)
+        return self.speller.decode(id_ for id_ in row.ids[start:] if id_ not in hidden)
+
+    def _uncut_text(self, row: Row) -> str:
+        own = self._bare_text(row).strip()
+        longer = (text for text in stored.texts_in(row.columns).values() if text.startswith(own))
+        return max(longer, key=len, default=own)
 
     def _lacks_opening(self, row: Row) -> bool:
         """Whether it begins as neither a served row does, nor the rows that are shorter."""
@@ -193,10 +182,10 @@ class Format:
         usual = {*whole, *served}
         return not self.is_target and 0 < len(usual) <= 3 and row.ids[0] not in usual
 
-    @staticmethod
-    def _has_markers_of(template: Template, row: Row) -> bool:
-        headers = filter(None, (template.user_header, template.answer_header))
-        return any(header in row.letters for header in headers) or bool(role_names(template, row))
+
+def _has_markers_of(template: Template, row: Row) -> bool:
+    headers = filter(None, (template.user_header, template.answer_header))
+    return any(header in row.letters for header in headers) or len(role_names(template, row)) > 1
 
 
 def _most(truths: Sequence[bool]) -> bool:

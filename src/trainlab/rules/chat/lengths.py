@@ -16,6 +16,12 @@ ANSWERS_TRUNCATED = Code("answers-truncated", view="Data")
 # Most datasets have a tail of long rows, and cutting it is the usual price of a limit.
 _HARMFUL_SHARE_LOST = 0.1  # of rows that teach nothing
 _HARMFUL_SHARE_CUT = 0.25  # of those, and of rows that keep no ending or no beginning
+_LOST = {
+    "answer": "the whole answer",
+    "ending": "the answer's ending",
+    "start": "the start of the prompt",
+    "later turns": "later turns",
+}
 
 
 @rule(
@@ -26,10 +32,10 @@ def truncation(facts: Facts) -> Iterator[Finding]:
     chat = facts.chat
     if not (chat and (cuts := chat.cuts) and (cuts.cut or cuts.dropped)):
         return
-    weight = cuts.cut / cuts.examined if cuts.examined else 0  # of each examined row
-    lost = (cuts.dropped + cuts.no_answer * weight) / cuts.rows
-    harmed = lost + (cuts.no_end + cuts.no_start) * weight / cuts.rows
-    is_harmful = lost >= _HARMFUL_SHARE_LOST or harmed >= _HARMFUL_SHARE_CUT
+    is_harmful = (
+        cuts.share("answer") >= _HARMFUL_SHARE_LOST
+        or cuts.share("answer", "ending", "start") >= _HARMFUL_SHARE_CUT
+    )
     is_set = chat.preparation is not None and chat.preparation.max_length == cuts.limit
     limit = f"max_length={cuts.limit}" if is_set else f"truncation at {cuts.limit:,} tokens"
     count = cuts.cut + cuts.dropped
@@ -37,7 +43,7 @@ def truncation(facts: Facts) -> Iterator[Finding]:
     yield finding(
         "warning" if is_harmful else "note",
         ANSWERS_TRUNCATED,
-        f"{limit} cuts {'' if cuts.is_exact else 'about '}{count:,} of {cuts.rows:,} "
+        f"{limit} cuts {'about ' if cuts.estimated else ''}{count:,} of {cuts.rows:,} "
         f"{'' if cuts.whole else 'sampled '}{chat.split} {noun} ({percent(count / cuts.rows)})",
         f"The trainer has silently dropped {cuts.dropped:,} of them, in which truncation left no "
         "token of the answer."
@@ -45,7 +51,7 @@ def truncation(facts: Facts) -> Iterator[Finding]:
         else None,
         _losses(cuts),
         "The model is not shown how such an answer ends, or where to stop."
-        if cuts.no_end
+        if "ending" in cuts.losses
         else None,
         f"The longest has about {cuts.needed:,} tokens." if cuts.needed else None,
         fix=Edit(_advice(facts, chat, cuts)),
@@ -55,15 +61,12 @@ def truncation(facts: Facts) -> Iterator[Finding]:
 def _losses(cuts: Cuts) -> str | None:
     if not cuts.examined:
         return None
-    parts = {
-        "the whole answer": cuts.no_answer,
-        "the answer's ending": cuts.no_end,
-        "the start of the prompt": cuts.no_start,
-        "later turns": cuts.examined - cuts.no_answer - cuts.no_end - cuts.no_start,
-    }
-    losses = listed(f"{n:,} {'loses' if n == 1 else 'lose'} {x}" for x, n in parts.items() if n)
-    rows = counted(cuts.examined, "truncated row")
-    return f"Of {'the' if cuts.examined == cuts.cut else 'a sample of'} {rows}, {losses}."
+    losses = listed(
+        f"{n:,} {'loses' if n == 1 else 'lose'} {_LOST[x]}" for x, n in cuts.losses.items()
+    )
+    if cuts.examined == cuts.cut:
+        return f"Of the truncated rows, {losses}."
+    return f"Of a sample of {counted(cuts.examined, 'truncated row')}, {losses}."
 
 
 def _advice(facts: Facts, chat: Chat, cuts: Cuts) -> str:
