@@ -16,6 +16,7 @@ from trainlab.adapters.subject import Subject
 from trainlab.checkpoints.folder import locate
 from trainlab.facts.setup import Names
 from trainlab.inspection import model_parts
+from trainlab.inspection.blocks import is_filtered_out
 from trainlab.inspection.kinds import is_data, is_dataset, is_processor
 from trainlab.inspection.optimizers import optimizes
 from trainlab.inspection.rows import EmptyData
@@ -221,6 +222,8 @@ def _require_rows(path: str, data: Any) -> None:
                 _require_rows(f"{path}[{name!r}]", split)
         return
     rows: Any = data.dataset if isinstance(data, DataLoader) else data
+    if is_filtered_out(rows):  # the survey can tell whether a trainer did that, which is a finding
+        return
     # The user's own `__len__` runs only in the sandbox, where the survey asks the same.
     if hasattr(type(rows), "__len__") and not is_users(type(rows)) and len(rows) == 0:
         raise EmptyData(path)

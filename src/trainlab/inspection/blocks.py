@@ -54,6 +54,11 @@ def is_plain_arrow(dataset: object) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
 
 
+def is_filtered_out(dataset: Any) -> bool:
+    """Whether it has no rows, and its table still holds those that a filter left out."""
+    return is_plain_arrow(dataset) and len(dataset) == 0 < len(dataset.data)
+
+
 def stored_blocks(dataset: object) -> "StoredBlocks | None":
     """Return a scanner for the dataset's storage, or None if it must be read row by row."""
     if is_plain_arrow(dataset):

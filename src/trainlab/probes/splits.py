@@ -10,6 +10,7 @@ from trainlab.facts.data import Data, TableUse
 from trainlab.facts.evaluation import Evaluation
 from trainlab.facts.setup import Model
 from trainlab.facts.trace import DryRun
+from trainlab.inspection.blocks import is_filtered_out
 from trainlab.inspection.rows import EmptyData
 from trainlab.probes.probe import Context, Progress, probe
 from trainlab.probes.survey import Survey
@@ -53,8 +54,8 @@ def _begin(context: Context, source: Source, model: Model | None, runnable: bool
     subject = context.subject
     with rehearsal(subject):
         split = subject.split_of(source)
-    is_emptied = source.training and subject.preparation() and len(getattr(source.data, "data", ()))
-    if split.rows.count == 0 and subject.asked and not is_emptied:  # a rule says why it is
+    by_trainer = source.training and subject.preparation() and is_filtered_out(source.data)
+    if split.rows.count == 0 and subject.asked and not by_trainer:
         raise EmptyData(source.variable)
     if split.has_default_batching:
         context.skip("collation", "batching is unknown: pass a DataLoader or collate_fn=")
