@@ -271,7 +271,7 @@ def test_one_fault_gets_one_finding(code, phrase, build):
 
 
 LOOK_ALIKES = {
-    "plain text under a template whose markers are words": lambda: as_text([f"{x}<|endoftext|>{x}<|im_end|>" for x in chat_kit.sentences(12)], BY_NAME),
+    "plain text under a template whose markers are words": lambda: as_text([f"{x}<|im_end|>{x}<|im_end|>{x}" for x in chat_kit.sentences(12)], BY_NAME),
     "a template whose markers are words": lambda: as_text(rendered(chat_kit.tokenizer(BY_NAME), conversations()), BY_NAME),
     "code with arrows in every row": lambda: as_text([x.replace(" ", " -> ") for x in chat_kit.sentences(12)]),
     "the prompt counts too": lambda: as_text(as_chatml()),

@@ -119,7 +119,7 @@ def _may_mask_as_padding(facts: Facts, chat: Chat, token: int) -> bool:
 def _for_each_row(
     facts: Facts, stored: StoredTokens, name: str, body: str, advice: str, after: str = ""
 ) -> Edit:
-    """Change the datasets where the Trainer holds them, and otherwise the rows as they are collated."""
+    """Change the datasets that a Trainer holds, or else the rows as they are collated."""
     definition = function(name, body, "row")
     collators = [f"{x.loader}.collate_fn" for x in facts.data if x.loader and x.assignable]
     if facts.loop == "trainer":

@@ -5,7 +5,6 @@ Each function returns the differences, or None if this row cannot tell.
 
 import collections
 import itertools
-from collections.abc import Sequence
 
 from trainlab.facts.chat import Difference
 from trainlab.probes.chat import stored
@@ -91,7 +90,7 @@ def in_format(format_: Format, row: Row) -> list[Difference] | None:
 
 
 def in_prompt(format_: Format, row: Row) -> list[Difference] | None:
-    """The generation prompt is what the answer follows, token for token, and is not trained alone."""
+    """The generation prompt precedes the answer token for token, and is not trained alone."""
     if format_.form == "prompted":
         return _in_stored_prompt(format_, row)
     template, answers = format_.template, format_.answers(row)
@@ -111,7 +110,7 @@ def in_prompt(format_: Format, row: Row) -> list[Difference] | None:
         is_learnt = not prompt.strip() and all(row.counted[header.start : header.end])
         return [] if is_learnt else [Difference("prompt differs", trained, prompt)]
     rest, prompt = served.ids[own[-1].end :], served.text(own[-1].start)
-    if _begins_with(row.ids[header.end :], rest):
+    if shared_length(row.ids[header.end :], rest) == len(rest):
         return []
     if goes_on := served.letters_in(own[-1].end):
         agrees = row.letters_in(header.end, header.end + 2 * len(rest)).startswith(goes_on)
@@ -155,10 +154,6 @@ def _in_stored_prompt(format_: Format, row: Row) -> list[Difference] | None:
                 Difference("prompt differs", trained, speller.decode(alone[max(shared - 2, 0) :]))
             ]
     return None
-
-
-def _begins_with(ids: Sequence[int], first: Sequence[int]) -> bool:
-    return shared_length(ids, first) == len(first)
 
 
 def _in_marker(

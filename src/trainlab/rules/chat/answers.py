@@ -55,10 +55,12 @@ def generation_prompt(facts: Facts) -> Iterator[Finding]:
         elif chat.form == "template":
             advice = (
                 "Begin each answer right after the chat template's generation prompt, with no "
-                "white space or token between them. The template's assistant header must be the same."
+                "space or token between them. The template's assistant header must be the same."
             )
         else:
-            advice = "End the prompt at a token's end: move its last space to the answer."
+            advice = (
+                "End the prompt with a whole token: move its last space to the answer."
+            )
         yield finding(
             "note" if kind == "prompt goes on" else severity(tally),
             GENERATION_PROMPT_DIFFERS,
@@ -79,7 +81,7 @@ def loss_mask(facts: Facts) -> Iterator[Finding]:
             yield finding(
                 severity(tally),
                 ANSWER_NOT_COUNTED,
-                "the last answer is masked to -100, and only what comes before it counts in the loss",
+                "the last answer is masked to -100, and only what precedes it counts in the loss",
                 f"No label is left for {text}. The mask may be inverted.",
                 evidence,
                 fix=Edit("Put -100 on the prompt's labels, and keep the answer's."),
