@@ -53,6 +53,11 @@ def text_data(count=18, shortest=4, longest=10, **columns):
     return datasets.Dataset.from_dict({"input_ids": ids, "attention_mask": masks} | made)
 
 
+def ended(_, ids):
+    """A column of targets for `text_data`: the row's ids, with the last replaced by an end."""
+    return [*ids[:-1], EOS]
+
+
 def labelled(count=18, **columns):
     return text_data(count, **{"labels": lambda row, _: row % 2} | columns)
 

@@ -557,7 +557,7 @@ def test_decoding_without_padding():
     def metrics(result):
         return {"texts": len(tokenizer.batch_decode(result.label_ids))}
 
-    data = kit.text_data(10, labels=lambda row, ids: ids[: 2 + row // 4])
+    data = kit.text_data(10, labels=lambda row, ids: [*ids[: 1 + row // 4], kit.EOS])
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
     parts = {"data_collator": collator, "eval_dataset": data, "compute_metrics": metrics}
     return kit.trainer(model, data, **parts)

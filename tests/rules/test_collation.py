@@ -90,7 +90,7 @@ def test_ragged_rows_and_a_collator_that_stacks(faulty):
 @twins("ragged-batch", "labels has rows", "DataCollatorForSeq2Seq", crashes=True, repairs=True)
 def test_ragged_labels(faulty):
     collator = None if faulty else transformers.DataCollatorForSeq2Seq(kit.tokenizer())
-    return kit.trainer(kit.t5(), kit.text_data(labels=lambda _, ids: ids), data_collator=collator)
+    return kit.trainer(kit.t5(), kit.text_data(labels=kit.ended), data_collator=collator)
 
 
 @twins("ragged-batch", "Resize or crop", crashes=True)

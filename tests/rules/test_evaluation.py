@@ -26,7 +26,10 @@ def returning(result):
 
 
 def summariser(metrics, **args):
-    model, data = kit.t5(), kit.text_data(10, labels=lambda row, ids: ids[: 2 + row // 4])
+    model, data = (
+        kit.t5(),
+        kit.text_data(10, labels=lambda row, ids: [*ids[: 1 + row // 4], kit.EOS]),
+    )
     return kit.trainer(
         model,
         data,

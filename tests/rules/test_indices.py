@@ -31,7 +31,8 @@ def test_roberta_keeps_rows_for_padding(faulty):
 
 @twins("sequence-too-long", "decoder.embed_positions", "max_length=32", crashes=True)
 def test_targets_past_the_decoders_positions(faulty):
-    model, data = kit.bart(), kit.text_data(labels=with_one_row_of(32 + faulty))
+    targets = with_one_row_of(32 + faulty)
+    model, data = kit.bart(), kit.text_data(labels=lambda *row: kit.ended(0, targets(*row)))
     collator = transformers.DataCollatorForSeq2Seq(kit.tokenizer(), model)
     return kit.trainer(model, data, data_collator=collator)
 

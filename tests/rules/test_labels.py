@@ -43,8 +43,8 @@ def test_a_loss_that_does_not_shift(faulty):
 
 @twins("labels-not-shifted", "decoder_input_ids")
 def test_labels_given_to_the_decoder_as_they_are(faulty):
-    same = {"decoder_input_ids": lambda _, ids: ids} if faulty else {}
-    data = kit.text_data(shortest=8, longest=8, labels=lambda _, ids: ids, **same)
+    same = {"decoder_input_ids": kit.ended} if faulty else {}
+    data = kit.text_data(shortest=8, longest=8, labels=kit.ended, **same)
     return kit.trainer(kit.t5(), data)
 
 
@@ -56,7 +56,8 @@ def test_a_masked_model_with_nothing_masked(faulty):
 
 @twins("labels-overwritten", "DataCollatorForSeq2Seq", repairs=True)
 def test_a_collator_that_discards_the_masked_prompt(faulty):
-    data = kit.text_data(shortest=8, longest=8, labels=lambda _, ids: [-100] * 4 + ids[4:])
+    answers = {"input_ids": kit.ended, "labels": lambda *row: [-100] * 4 + kit.ended(*row)[4:]}
+    data = kit.text_data(shortest=8, longest=8, **answers)
     return kit.language_trainer(data=data) if faulty else padded(kit.gpt2(), data)
 
 
@@ -76,7 +77,7 @@ def test_padding_with_the_end_of_text(faulty):
 @twins("padding-in-loss", "-100", repairs=True)
 def test_targets_padded_in_the_data(faulty):
     fill = kit.PAD if faulty else -100
-    return padded(kit.t5(), kit.text_data(labels=lambda _, ids: (ids + [fill] * 12)[:12]))
+    return padded(kit.t5(), kit.text_data(labels=lambda *row: (kit.ended(*row) + [fill] * 12)[:12]))
 
 
 @twins("padding-in-loss", "padding counts in the loss")

@@ -139,7 +139,7 @@ def test_growing_keeps_ties_config_and_optimizer_in_step(tied):
 def test_a_start_token_from_another_vocabulary(faulty):
     model, collator = kit.t5(), transformers.DataCollatorForSeq2Seq(kit.tokenizer())
     model.config.decoder_start_token_id = 99 if faulty else kit.PAD
-    return kit.trainer(model, kit.text_data(labels=lambda _, ids: ids), data_collator=collator)
+    return kit.trainer(model, kit.text_data(labels=kit.ended), data_collator=collator)
 
 
 def test_a_table_grown_after_training_began():
