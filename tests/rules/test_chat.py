@@ -76,7 +76,9 @@ def first_alarm(trainer):
     return kit.alarms(trainlab.check(trainer))[0]
 
 
-@twins("answer-never-ends", "end-of-turn token '<|im_end|>'", "all 12 train rows", repairs=True)
+@twins(
+    "answer-never-ends", "end-of-turn token '<|im_end|>'", "all 12 train rows", repairs=True, gpus=1
+)
 def test_a_missing_end_of_turn(faulty):
     words = chat_kit.tokenizer()
     return tuner(words, chat_rows(words, end="" if faulty else TURN_END))
@@ -201,6 +203,28 @@ def masked(change=lambda row: row, **options):
     return tuner(words, list(map(change, chat_rows(words, **options))))
 
 
+def joined_by_hand():
+    words = chat_kit.tokenizer()
+    texts = (" ".join(x["content"] for x in chat) + TURN_END for chat in conversations())
+    rows = [
+        row_of(words, "", x) | {"messages": y} for x, y in zip(texts, conversations(), strict=True)
+    ]
+    return tuner(words, rows)
+
+
+def masked_past_a_marker():
+    words = chat_kit.tokenizer(None)
+    parts = (text.partition("A:") for text in exchanges(TURN_END))
+    return tuner(words, [row_of(words, x + marker, y, off_by=1) for x, marker, y in parts])
+
+
+def without_stop_tokens():
+    trainer = masked()
+    trainer.processing_class = None  # so that `train()` copies no eos token into the config
+    trainer.model.generation_config = transformers.GenerationConfig()
+    return trainer
+
+
 def tokenized_apart():
     words = chat_kit.tokenizer(None, adds_start=True)
     pairs = [(x["content"], y["content"]) for x, y in conversations()]
@@ -239,6 +263,9 @@ THINKING = [
     [x, turn("assistant", f"<think>{' '.join(kit.WORDS)}</think>ba")] for x, _ in conversations()
 ]
 FAULTS = {
+    "messages joined by hand": ("chat-format-differs", "One begins", joined_by_hand),
+    "a mask that runs past a marker": ("loss-mask-misplaced", "runs into the answer", masked_past_a_marker),
+    "a new generation config": ("end-not-a-stop-token", "stops on no token", without_stop_tokens),
     "a format by hand": ("chat-format-differs", "'Q:' and 'A:'", lambda: as_text(exchanges(TURN_END))),
     "no newline after a turn": ("chat-format-differs", "where it writes", lambda: as_text([x.replace(">\n<", "><") for x in as_chatml()])),
     "markers in pieces": ("chat-format-differs", "plain pieces", lambda: as_text(as_chatml(), split_special_tokens=True)),

@@ -127,6 +127,7 @@ class Chat:
     stops: Mapping[int, str] = field(default_factory=dict)  # of `generate`, after training
     end: Token | None = None  # that should close an answer
     end_tokens: frozenset[int] = frozenset()  # the stops, the eos token and the end of a turn
+    from_messages: bool = False  # the dataset holds the conversations that the rows spell
     is_chat_model: bool = False  # generation stops on the end of the template's turns
     compared: Mapping[Aspect, int] = field(default_factory=dict)  # the number of rows
     differences: Mapping[Kind, Tally] = field(default_factory=dict)

@@ -42,7 +42,7 @@ def in_mask(format_: Format, row: Row) -> list[Difference] | None:
 
 def in_end(format_: Format, row: Row) -> list[Difference] | None:
     answers = written(format_, row)
-    if format_.form == "plain" or not format_.stops or not answers:
+    if format_.form == "plain" or format_.stops_on_strings or not answers:
         return None
     template = format_.template if format_.form == "template" else None
     inner_close = format_.speller.encode(template.inner_close) if template else []
@@ -51,7 +51,7 @@ def in_end(format_: Format, row: Row) -> list[Difference] | None:
     if judged[-1].end == len(row) and (format_.lost_end(row) or format_.are_blocks):
         judged = judged[:-1]
     judged = [x for x in judged if any(row.counted[x.start : x.end])]
-    if not judged:
+    if not judged or not format_.end_tokens:
         return None
     found = (_ending(format_, row, answer) for answer in judged)
     return list(filter(None, found))[:1]

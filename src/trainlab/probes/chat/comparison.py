@@ -50,8 +50,7 @@ def compare_with_serving(
     if fields is None:
         return None
     with rehearsal(subject):
-        stops = _stop_tokens(subject.model, subject.tokenizer, training)
-        return _compare(context, survey.split, fields, stops)
+        return _compare(context, survey.split, fields, training)
 
 
 def _fields_in(run: DryRun, model: Model, training: Training | None) -> sample.Fields | None:
@@ -73,12 +72,13 @@ def _fields_in(run: DryRun, model: Model, training: Training | None) -> sample.F
     return sample.Fields(ids, labels, ignored) if is_scored else None
 
 
-def _stop_tokens(model: Any, tokenizer: Any, training: Training | None) -> tuple[int, ...]:
-    """Those of `generate` after training. Empty if it stops on strings, which are not followed."""
+def _generation_config(model: Any) -> Any:
     configs = (getattr(module, "generation_config", None) for module in model.modules())
-    config = next(filter(None, configs), None)
-    if getattr(config, "stop_strings", None):
-        return ()
+    return next(filter(None, configs), None)
+
+
+def _stop_tokens(config: Any, tokenizer: Any, training: Training | None) -> tuple[int, ...]:
+    """Those of `generate` after training."""
     own = getattr(config, "eos_token_id", None)
     aligned = tokenizer.eos_token_id if training and training.aligns_tokens else None
     ids = (aligned, *(own if isinstance(own, list | tuple) else [own]))
@@ -86,14 +86,19 @@ def _stop_tokens(model: Any, tokenizer: Any, training: Training | None) -> tuple
 
 
 def _compare(
-    context: Context, split: Split, fields: sample.Fields, stops: Sequence[int]
+    context: Context, split: Split, fields: sample.Fields, training: Training | None
 ) -> Chat | None:
     speller, preparation = Speller(context.subject.tokenizer), context.subject.preparation()
+    config = _generation_config(context.subject.model)
+    stops = _stop_tokens(config, speller.tokenizer, training)
+    on_strings = bool(getattr(config, "stop_strings", None))
     batches = sample.spread_batches(split, _ROWS_IF_SPARING if context.sparing else _ROWS)
     found = sample.collate(split, batches, fields, speller, stops)
     rows = found.rows[:: math.ceil(len(found.rows) / _MOST_CONVERSATIONS) or 1]
     learnt = None if fields.is_target else _template_of(context, speller)
-    format_ = Format(speller, learnt, stops, rows, preparation or Preparation(), fields.is_target)
+    format_ = Format(
+        speller, learnt, stops, on_strings, rows, preparation or Preparation(), fields.is_target
+    )
 
     def collate(numbers: list[int]) -> Sequence[Row]:
         return sample.collate(split, [(x,) for x in numbers], fields, speller, stops).rows
@@ -118,6 +123,7 @@ def _compare(
         stops={id_: speller.decode([id_]) for id_ in stops},
         end=None if end is None else Token(end, speller.decode([end])),
         end_tokens=format_.end_tokens,
+        from_messages=format_.are_conversations,
         is_chat_model=format_.turn_end in stops,
         compared=compared,
         differences=differences,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 
 from trainlab.facts.chat import ServedRow
 from trainlab.facts.data import Token
@@ -16,16 +16,16 @@ from trainlab.probes.chat.turns import Format
 _EXAMPLES = 3
 
 
-def served_rows(format_: Format, split: str, differing: Container[int]) -> tuple[ServedRow, ...]:
+def served_rows(format_: Format, split: str, differing: Collection[int]) -> tuple[ServedRow, ...]:
     """A few. The rows with these numbers come first, and then those that are cut."""
     rows = sorted(format_.rows, key=lambda x: (x.number not in differing, not format_.is_cut(x)))
-    found = (_served_row(format_, split, row) for row in rows)
+    found = (_served_row(format_, split, row, not differing) for row in rows)
     return tuple(itertools.islice(filter(None, found), _EXAMPLES))
 
 
-def _served_row(format_: Format, split: str, row: Row) -> ServedRow | None:
+def _served_row(format_: Format, split: str, row: Row, agrees: bool) -> ServedRow | None:
     """None if the row has no answer that can be told from its prompt."""
-    if (parts := _through_template(format_, row) or _as_text(format_, row)) is None:
+    if (parts := _through_template(format_, row, agrees) or _as_text(format_, row)) is None:
         return None
     prompt, answer = parts
     answer = [*answer, *([] if format_.end is None else [format_.end])]
@@ -41,12 +41,18 @@ def _tokens(format_: Format, ids: Sequence[int], counted: Sequence[bool]) -> tup
     )
 
 
-def _through_template(format_: Format, row: Row) -> tuple[list[int], list[int]] | None:
+def _through_template(
+    format_: Format, row: Row, agrees: bool
+) -> tuple[list[int], list[int]] | None:
     template, speller = format_.template, format_.speller
     if template is None or format_.is_target:
         return None
     turns = stored.conversation_in(row.columns)
     if not turns or turns[-1]["role"] != "assistant":
+        if agrees and (answers := written(format_, row)):
+            # Its markers are the template's, and its system turn may be more than can be recovered.
+            start, end = answers[-1].start, text_end(format_, row, answers[-1])
+            return list(row.ids[:start]), list(row.ids[start:end])
         turns = _recovered(format_, template, row)
     options = stored.template_options(row.columns)
     prompt = render(speller, turns[:-1], prompt=True, **options) if len(turns) > 1 else None

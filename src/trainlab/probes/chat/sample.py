@@ -121,7 +121,7 @@ def _texts_in(
             tokens = np.append(tokens[:1], np.where(counted, wanted, np.roll(tokens, -1)))
             counted = np.append(False, counted)
             real = np.append(real, False) | (counted & (tokens != pad))
-        restarts = [] if positions is None else np.flatnonzero(np.diff(positions[line]) < 0) + 1
+        restarts = np.flatnonzero(np.diff([] if positions is None else positions[line]) < 0) + 1
         for part in np.split(np.arange(len(tokens)), restarts):
             if len(kept := part[real[part]]):
                 is_packed = mask is None and positions is not None

@@ -30,6 +30,7 @@ class Format:
     speller: Speller
     template: Template | None
     stops: Collection[int]
+    stops_on_strings: bool
     rows: Sequence[Row]
     preparation: Preparation
     is_target: bool
@@ -40,7 +41,9 @@ class Format:
             return "targets"
         if self.template and _most([_has_markers_of(self.template, x) for x in self.rows]):
             return "template"
-        is_prompted = self.markers or _most([_is_masked(row) for row in self.rows])
+        is_prompted = (
+            self.markers or self.are_conversations or _most(list(map(_is_masked, self.rows)))
+        )
         return "prompted" if is_prompted and not self.are_blocks else "plain"
 
     @functools.cached_property
@@ -50,6 +53,14 @@ class Format:
         if len(shorter) >= FEWEST_TEXTS:
             return shared_markers(map(self._bare_text, shorter))
         return shared_markers(map(self._uncut_text, self.rows))
+
+    @functools.cached_property
+    def are_conversations(self) -> bool:
+        """Whether the rows were made from messages that the dataset still holds."""
+        chats = ((row, stored.conversation_in(row.columns)) for row in self.rows)
+        return _most(
+            [len(x) > 1 and all(row.begins(str(y["content"])) for y in x[:2]) for row, x in chats]
+        )
 
     @functools.cached_property
     def are_blocks(self) -> bool:

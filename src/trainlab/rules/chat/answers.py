@@ -58,9 +58,7 @@ def generation_prompt(facts: Facts) -> Iterator[Finding]:
                 "space or token between them. The template's assistant header must be the same."
             )
         else:
-            advice = (
-                "End the prompt with a whole token: move its last space to the answer."
-            )
+            advice = "End the prompt with a whole token: move its last space to the answer."
         yield finding(
             "note" if kind == "prompt goes on" else severity(tally),
             GENERATION_PROMPT_DIFFERS,
@@ -163,12 +161,13 @@ def _no_stop(facts: Facts, chat: Chat, tally: Tally) -> Finding:
     token = tally.first.token
     assert token is not None
     stops = listed(f"{quoted(text)} ({id_})" for id_, text in chat.stops.items())
+    where = f"only on {stops}" if stops else "on no token"
     return finding(
         severity(tally),
         END_NOT_A_STOP_TOKEN,
         f"the answers end with {quoted(tally.first.trained)} ({token}), and "
         "generation_config.eos_token_id does not list it",
-        f"generate() stops only on {stops}, so it runs on past the end of the turn.",
+        f"generate() stops {where}, so it runs on past the end of the turn.",
         in_sample(chat, tally),
         fix=edits.stop_on(facts, chat, token),
     )

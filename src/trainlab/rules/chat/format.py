@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from trainlab.edits import chat as edits
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
-from trainlab.facts.chat import Chat, Tally
+from trainlab.facts.chat import Chat, Kind, Tally
 from trainlab.finding import Finding
 from trainlab.rules.chat.sample import compared, differing, in_sample, severity
 from trainlab.rules.rule import Code, finding, rule
@@ -120,7 +120,9 @@ def markers(facts: Facts) -> Iterator[Finding]:
 def _without_template(chat: Chat, tally: Tally, fix: Edit) -> Finding:
     """A base model's tokenizer may carry a template that nobody means to serve it with."""
     own = f"They are marked with {listed(map(quoted, chat.markers))}" if chat.markers else ""
-    is_rival = chat.form == "template" or (chat.markers and chat.is_chat_model)
+    is_rival = chat.form == "template" or (
+        chat.is_chat_model and (chat.markers or chat.from_messages)
+    )
     return finding(
         severity(tally) if is_rival else "note",
         CHAT_FORMAT_DIFFERS,
@@ -135,7 +137,12 @@ def _without_template(chat: Chat, tally: Tally, fix: Edit) -> Finding:
 
 @rule("a row has the start token as often as a served prompt", needs=compared("start"))
 def start_token(facts: Facts) -> Iterator[Finding]:
-    kinds = ("start repeated", "start missing", "start added", "start before answer")
+    kinds: tuple[Kind, ...] = (
+        "start repeated",
+        "start missing",
+        "start added",
+        "start before answer",
+    )
     for chat, tally in differing(facts, *kinds):
         kind, trained, served, token, _ = tally.first
         assert token is not None
