@@ -10,6 +10,7 @@ from trainlab.facts.data import Token
 # in another form. `targets`: they are what an encoder-decoder must write.
 Form: TypeAlias = Literal["template", "prompted", "targets", "plain"]
 Aspect: TypeAlias = Literal["tokenizer", "start", "roles", "format", "prompt", "mask", "end"]
+Loss: TypeAlias = Literal["answer", "ending", "start", "later turns"]  # the worst, to a cut row
 Kind: TypeAlias = Literal[
     "other tokenizer",
     "start repeated",
@@ -25,6 +26,7 @@ Kind: TypeAlias = Literal[
     "markers split",
     "no default system",
     "empty last turn",
+    "template opens turn",
     "no answer",
     "prompt differs",
     "prompt goes on",
@@ -83,20 +85,35 @@ class Preparation:
 
 
 @dataclass(frozen=True)
+class StoredTokens:
+    """The columns of a dataset whose collator does no more than pad them, or copy the ids."""
+
+    columns: tuple[str, ...]  # with a value for each token. The first holds the ids
+    as_lists: bool  # and not as tensors
+    padded: bool = field(default=False, compare=False)  # already, under an attention mask
+
+
+@dataclass(frozen=True)
 class Cuts:
     """What a limit on the length costs."""
 
     limit: int
     rows: int  # that were measured, with the dropped ones
-    whole: bool  # those are all the rows, and no sample
     cut: int  # of the rows that are trained on
-    is_exact: bool  # or else `cut` is estimated from the examined rows
-    dropped: int
-    examined: int  # of the cut rows. The next three are counted among these
-    no_answer: int
-    no_end: int  # no answer of the row is seen to end
-    no_start: int
+    losses: Mapping[Loss, int]  # of the cut rows, or of a sample of them
     needed: int | None  # the length of the longest before the cut, if its text is still there
+    dropped: int = 0
+    whole: bool = False  # every row was measured
+    estimated: bool = False  # `cut` is, from a sample of the rows that are as long as the limit
+
+    @property
+    def examined(self) -> int:
+        return sum(self.losses.values())
+
+    def share(self, *losses: Loss) -> float:
+        """Of all the rows, those that are dropped or lose one of these."""
+        found = sum(self.losses.get(loss, 0) for loss in losses)
+        return (self.dropped + (found and found * self.cut / self.examined)) / self.rows
 
 
 @dataclass(frozen=True)
@@ -110,11 +127,11 @@ class Chat:
     stops: Mapping[int, str] = field(default_factory=dict)  # of `generate`, after training
     end: Token | None = None  # that should close an answer
     end_tokens: frozenset[int] = frozenset()  # the stops, the eos token and the end of a turn
+    from_messages: bool = False  # the dataset holds the conversations that the rows spell
     is_chat_model: bool = False  # generation stops on the end of the template's turns
     compared: Mapping[Aspect, int] = field(default_factory=dict)  # the number of rows
     differences: Mapping[Kind, Tally] = field(default_factory=dict)
-    # The columns with a value for each token, if the collator does no more than pad them.
-    token_columns: tuple[str, ...] = ()
+    stored: StoredTokens | None = None
     limit: int | None = None  # the length at which rows are cut
     preparation: Preparation | None = None
     cuts: Cuts | None = None

@@ -1,7 +1,8 @@
 """Write a row a second time, as it will be served."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 from trainlab.facts.chat import ServedRow
 from trainlab.facts.data import Token
@@ -12,10 +13,19 @@ from trainlab.probes.chat.rows import Row, shared_length
 from trainlab.probes.chat.template import Message, Template, message, render
 from trainlab.probes.chat.turns import Format
 
+_EXAMPLES = 3
 
-def served_row(format_: Format, split: str, row: Row) -> ServedRow | None:
+
+def served_rows(format_: Format, split: str, differing: Collection[int]) -> tuple[ServedRow, ...]:
+    """A few. The rows with these numbers come first, and then those that are cut."""
+    rows = sorted(format_.rows, key=lambda x: (x.number not in differing, not format_.is_cut(x)))
+    found = (_served_row(format_, split, row, not differing) for row in rows)
+    return tuple(itertools.islice(filter(None, found), _EXAMPLES))
+
+
+def _served_row(format_: Format, split: str, row: Row, agrees: bool) -> ServedRow | None:
     """None if the row has no answer that can be told from its prompt."""
-    if (parts := _through_template(format_, row) or _as_text(format_, row)) is None:
+    if (parts := _through_template(format_, row, agrees) or _as_text(format_, row)) is None:
         return None
     prompt, answer = parts
     answer = [*answer, *([] if format_.end is None else [format_.end])]
@@ -31,12 +41,18 @@ def _tokens(format_: Format, ids: Sequence[int], counted: Sequence[bool]) -> tup
     )
 
 
-def _through_template(format_: Format, row: Row) -> tuple[list[int], list[int]] | None:
+def _through_template(
+    format_: Format, row: Row, agrees: bool
+) -> tuple[list[int], list[int]] | None:
     template, speller = format_.template, format_.speller
     if template is None or format_.is_target:
         return None
     turns = stored.conversation_in(row.columns)
     if not turns or turns[-1]["role"] != "assistant":
+        if agrees and (answers := written(format_, row)):
+            # Its markers are the template's, and its system turn may be more than can be recovered.
+            start, end = answers[-1].start, text_end(format_, row, answers[-1])
+            return list(row.ids[:start]), list(row.ids[start:end])
         turns = _recovered(format_, template, row)
     options = stored.template_options(row.columns)
     prompt = render(speller, turns[:-1], prompt=True, **options) if len(turns) > 1 else None
@@ -64,13 +80,8 @@ def _as_text(format_: Format, row: Row) -> tuple[list[int], list[int]] | None:
 
 def _recovered(format_: Format, template: Template, row: Row) -> list[Message]:
     """The conversation that the row's tokens spell."""
-    turns: list[Message] = []
     users = row.find(template.user_header)
-    if users and template.system_header and template.system_close:
-        opened, closed = row.find(template.system_header), row.find(template.system_close)
-        ends = [x.start for x in closed if x.end <= users[0].start]
-        if opened and ends and opened[0].end <= ends[-1]:
-            turns.append(message("system", row.text(opened[0].end, ends[-1]).strip()))
+    turns = _system_turn(format_, template, row, users[0].start) if users else []
     place = 0
     for answer in written(format_, row):
         start = max([place, *(x.end for x in users if x.end <= answer.header.start)])
@@ -82,6 +93,16 @@ def _recovered(format_: Format, template: Template, row: Row) -> list[Message]:
             message("assistant", _words(format_, row, answer.start, place)),
         ]
     return turns
+
+
+def _system_turn(format_: Format, template: Template, row: Row, end: int) -> list[Message]:
+    """What stands before the first question, within the template's markers for it."""
+    if row.letters_in(0, end).endswith(template.opening or " "):
+        return []
+    opened = [x.end for x in row.find(template.system_header) if x.end <= end]
+    closed = [x.start for x in row.find(template.system_close) if x.end <= end]
+    words = _words(format_, row, min(opened, default=0), max(closed, default=end))
+    return [message("system", words)] if words else []
 
 
 def _words(format_: Format, row: Row, start: int, end: int) -> str:
