@@ -4,6 +4,7 @@ import copy
 import dataclasses
 
 import accelerate
+import chat_kit
 import datasets
 import kit
 import numpy as np
@@ -316,8 +317,9 @@ def rows_packed_into_one():
 
 
 @healthy
-def padding_on_the_left():
-    return kit.language_trainer(words=kit.tokenizer(padding_side="left"))
+def padding_on_the_left_of_rotary_positions():
+    words = kit.tokenizer(padding_side="left")
+    return kit.language_trainer(chat_kit.llama(words), words=words)
 
 
 @healthy
