@@ -169,8 +169,15 @@ def test_a_base_that_is_not_on_disk_is_skipped():
     assert model.peft_config["default"].base_model_name_or_path == "nobody/no-such-model"
 
 
-def test_stop_tokens_stay_behind():
-    model = lora(llama())
+def added_by_transformers():
+    model = llama()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
+@pytest.mark.parametrize("make", [lambda: lora(llama()), added_by_transformers])
+def test_stop_tokens_stay_behind(make):
+    model = make()
     model.generation_config.eos_token_id = [kit.EOS, 7]
     assert f"eos_token_id=[{kit.EOS}, 7]" in found(check(model), "stop-tokens-not-saved")
 
@@ -187,12 +194,6 @@ def test_qlora_gets_a_note_on_merging():
     model = reloaded(llama(hidden_size=64), quantization_config=four_bits, device_map="cpu")
     report = check(lora(peft.prepare_model_for_kbit_training(model)))
     assert [finding.code for finding in report.findings] == ["merge-into-quantised"]
-
-
-def added_by_transformers():
-    model = llama()
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
-    return model
 
 
 def with_config(kind, name="default", **options):

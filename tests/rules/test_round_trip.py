@@ -193,6 +193,37 @@ def test_a_constructors_argument_may_be_passed_again():
     assert "pass width again" in found(report, "layer-lost-on-load")
 
 
+def test_a_constructors_argument_may_account_for_a_setting():
+    class Scaled(transformers.BertForSequenceClassification):
+        def __init__(self, config, scale=1.0):
+            super().__init__(config)
+            self.scale = scale
+
+        def forward(self, input_ids, attention_mask):
+            return self.scale * super().forward(input_ids, attention_mask).logits
+
+    report = trainlab.check(model=Scaled(kit.bert().config, scale=2.0))
+    assert kit.codes(report) == []
+    assert "pass scale again" in found(report, "loaded-model-differs")
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_weight_that_only_the_loaded_model_has(used, size):
+    class Shifted(transformers.BertForSequenceClassification):
+        def __init__(self, config):
+            super().__init__(config)
+            self.shift = nn.Parameter(torch.zeros(2))
+
+        def forward(self, input_ids, attention_mask):
+            logits = super().forward(input_ids, attention_mask).logits
+            return logits + self.shift if used and self.shift is not None else logits
+
+    model = Shifted(kit.bert().config)
+    model.shift = None
+    named = ["shift is absent in memory" in str(x) for x in kit.alarms(trainlab.check(model=model))]
+    assert named == ([True] if used else [])
+
+
 class Wrapper(nn.Module):
     def __init__(self):
         super().__init__()

@@ -30,6 +30,18 @@ def test_a_grown_table_with_no_tokenizer(tmp_path, rows, fires):
     assert not alarm(tmp_path)
 
 
+def test_a_model_of_sound_is_saved_with_no_tokenizer(tmp_path):
+    kit.bert(vocab_size=30523).save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    assert not alarm(tmp_path)
+
+
+def test_a_placeholder_for_pictures_needs_no_row(tmp_path):
+    chat_kit.tokenizer(extra_special_tokens={"image_token": "<image>"}).save_pretrained(tmp_path)
+    chat_kit.llama(chat_kit.tokenizer()).save_pretrained(tmp_path)
+    assert not alarm(tmp_path)
+
+
 def test_a_tokenizer_that_is_larger_than_the_table(tmp_path):
     words = kit.tokenizer()
     words.add_tokens(["zolpratin"])
@@ -72,13 +84,27 @@ def test_only_a_plain_class_of_transformers_is_built(tmp_path, changes):
     assert not any(skipped.traceback for skipped in report.skipped)
 
 
-@pytest.mark.parametrize("eos", [chat_kit.TEXT_END, chat_kit.TURN_END])
-def test_stop_tokens_against_the_template(tmp_path, eos):
-    words = chat_kit.tokenizer(eos_token=eos)
+@pytest.mark.parametrize("adapted", [False, True])
+@pytest.mark.parametrize("stop", [2, 4])
+def test_stop_tokens_against_the_template(tmp_path, stop, adapted):
+    words = chat_kit.tokenizer()
+    model = chat_kit.llama(words, eos_token_id=stop)
+    if adapted:
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    words.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    text = alarm(tmp_path, "saved-stop-tokens-miss-turn-end")
+    assert ("ends a turn with '<|im_end|>' (id 4)" in text) == (stop == 2)
+    assert ("its base's" in text) == (stop == 2 and adapted)
+
+
+def test_a_base_model_that_came_with_a_template_gets_a_note(tmp_path):
+    words = chat_kit.tokenizer(eos_token=chat_kit.TEXT_END)
     words.save_pretrained(tmp_path)
     chat_kit.llama(words).save_pretrained(tmp_path)
-    text = alarm(tmp_path, "saved-stop-tokens-miss-turn-end")
-    assert ("ends a turn with '<|im_end|>' (id 4)" in text) == (eos == chat_kit.TEXT_END)
+    (note,) = trainlab.check(run_dir=tmp_path).findings
+    assert (note.code, note.severity) == ("saved-stop-tokens-miss-turn-end", "note")
 
 
 @pytest.fixture

@@ -107,7 +107,9 @@ class RoundTrip:
     refusal: Refusal | None = None
     wrapper: str = ""  # the path from what is saved to the model, where that spoils the keys
     layers: tuple[LayerChange, ...] | None = None  # None if they were not compared
-    arguments: tuple[str, ...] = ()  # of the constructor, that may account for `layers`
+    arguments: tuple[
+        str, ...
+    ] = ()  # of the constructor, that may account for `layers` or `settings`
     ties: tuple[Tie, ...] = ()
     settings: tuple[Setting, ...] = ()  # that may account for `output_gap`
     differing: tuple[str, ...] = ()  # tensors that a full load brought back with other values
@@ -135,6 +137,7 @@ class Stops:
     tokens: tuple[str, ...]  # that end a generation
     in_template: bool  # the template writes one of them
     turn_ends: Mapping[str, int] = field(default_factory=dict)  # the template's, with their ids
+    at_eos: bool = False  # the tokenizer's eos token is one of them
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ class SavedModel:
     stock_rows: int | None = None  # of the checkpoint that it came from
     stock: str = ""  # that checkpoint; empty if `stock_rows` is only its architecture's default
     has_tokenizer: bool = False
-    tokenizer_size: int | None = None
+    tokenizer_size: int | None = None  # without placeholders for pictures or sound
     beyond_table: tuple[str, ...] = ()  # added tokens that have no row
     architecture: str | None = None  # the class that its keys were held against
     unplaced: tuple[str, ...] = ()  # keys that the class has no place for

@@ -37,16 +37,24 @@ def _saved_model(context: Context, folder: Path, stored: StoredWeights) -> Saved
     if not (config := sources.json_in(folder / name)):
         return None
     stock = str(config.get("base_model_name_or_path") or config.get("_name_or_path") or "")
-    stock_rows = sources.vocab_size_in(sources.folder_of(stock))
+    source = sources.folder_of(stock)
+    stock_rows = sources.vocab_size_in(source)
+    # Recipes for sound and pictures save no tokenizer, so its absence suggests nothing there.
+    reads_text = not (folder / "preprocessor_config.json").is_file()
     tables = (stored.shape(key) for key in stored if TOKEN_TABLE.search(key))
     saved = SavedModel(
         folder,
         table_rows=max((shape[0] for shape in tables if shape), default=None),
-        stock_rows=stock_rows or default_vocab_size(config),
+        stock_rows=stock_rows or (default_vocab_size(config) if reads_text else None),
         stock=stock if stock_rows else "",
     )
     # Scripts often save the tokenizer once, beside the checkpoints or in a folder of its own.
-    places = (folder, folder / "tokenizer", *([folder.parent] * folder.match("checkpoint-*")))
+    places = [folder, folder / "tokenizer"]
+    if folder.match("checkpoint-*"):
+        places.append(folder.parent)
+    generates_as: Path | None = folder
+    if stored.is_adapter:  # which is loaded with its base's settings, whatever lies beside it
+        generates_as = source if config.get("task_type") in (None, "CAUSAL_LM") else None
     if place := next(filter(has_tokenizer, places), None):
         files, rows = TokenizerFiles(place), saved.table_rows
         saved = replace(
@@ -54,7 +62,7 @@ def _saved_model(context: Context, folder: Path, stored: StoredWeights) -> Saved
             has_tokenizer=True,
             tokenizer_size=files.size,
             beyond_table=tuple(x for x, id_ in files.added.items() if rows and id_ >= rows),
-            stops=files.stops(),
+            stops=files.stops(generates_as) if generates_as else None,
         )
     if stored.is_adapter:
         return replace(saved, adapter=_adapter(stored, config, stock))

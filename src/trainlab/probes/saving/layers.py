@@ -39,9 +39,10 @@ def without_weights(model: PreTrainedModel, config: PretrainedConfig) -> PreTrai
 
 
 def excusing_arguments(model: PreTrainedModel, changes: Collection[LayerChange]) -> tuple[str, ...]:
-    """What the class takes beside its config, if passing that again may undo these changes."""
+    """What the class takes beside its config, if passing that again may undo what differs."""
     # In transformers' own classes, such an argument only leaves a layer out, as a pooler.
-    if not is_users(type(model)) and any(change.trained for change in changes):
+    only_left_out = bool(changes) and not any(change.trained for change in changes)
+    if not (is_users(type(model)) or only_left_out):
         return ()
     parameters = list(inspect.signature(type(model)).parameters.values())[1:]
     return tuple(x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
@@ -94,7 +95,7 @@ class Comparison:
                     name = _joined(path, key)
                     lent: Any = self.tensors.get(name)
                     if lent is None and own is not None:
-                        lent = own.to(device)
+                        lent = _on(device, own)
                     tensors[key] = torch.zeros_like(lent) if name in blank else lent
         for path, layer in (self._quantised | self.wrappers).items():
             parent, _, name = path.rpartition(".")
@@ -116,6 +117,8 @@ class Comparison:
             self._built_layers[path] = built
             self.tensors |= {_joined(path, k): x for k, x in _own_tensors(trained).items()}
             self.settings += _settings(path, trained, built)
+            extra = _extra_tensors(trained, built)
+            self.settings += (Setting(_joined(path, x), "absent", "present") for x in extra)
             for name in {**trained._modules, **built._modules}:
                 pair = trained._modules.get(name), built._modules.get(name)
                 self._compare(_joined(path, name), *pair)
@@ -142,9 +145,23 @@ def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: x for name, x in named.items() if x is not None and name not in unsaved}
 
 
+def _on(device: torch.device, own: torch.Tensor) -> torch.Tensor:
+    """A weight that only the built model has gets values which show if it is used."""
+    return torch.ones_like(own, device=device) if own.is_meta else own.to(device)
+
+
+def _extra_tensors(trained: nn.Module, built: nn.Module) -> list[str]:
+    """Those of a block that only the built one has. It may never use them, as a mask's vector."""
+    if type(trained) is not type(built) or not built._modules:
+        return []
+    return [name for name in _own_tensors(built) if name not in _own_tensors(trained)]
+
+
 def _is_like(trained: nn.Module, built: nn.Module) -> bool:
     """Whether any difference in their tensors is best told of a layer within them."""
     ours, theirs = ({k: x.shape for k, x in _own_tensors(m).items()} for m in (trained, built))
+    for name in _extra_tensors(trained, built):
+        del theirs[name]
     same_class = type(trained).__name__ == type(built).__name__
     return ours == theirs and (same_class or trained._modules.keys() == built._modules.keys())
 

@@ -193,8 +193,7 @@ class _Trip:
         if self.is_part or (self.tokenizer is not None and has_tokenizer(self.folder)):
             rows = base.table_rows(self.source, self.core, len(self.tokenizer or ()))
             found = replace(found, table_rows=rows, grows_table=not self.is_part)
-        if not (self.folder / "generation_config.json").is_file():
-            found = base.with_stops(found, self.source, self.core, self.tokenizer)
+        found = base.with_stops(found, self.source, self.core, self.tokenizer)
         # PEFT saves a resized table under the model's own name for it.
         saved = {id(x) for key, x in tensors_of(self.model).items() if key in stored}
         saved |= {id(x) for slot in slots_in(self.model, stored) for x in slot.tensors.values()}

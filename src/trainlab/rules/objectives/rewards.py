@@ -172,7 +172,7 @@ def signal(facts: Facts) -> Iterator[Finding]:
         return
     prompts = counted(groups.count, "prompt")
     if groups.count < _ENOUGH_GROUPS and not groups.has_every_prompt:
-        raise CannotCheck(f"they were equal for {prompts}, which may only be hard ones")
+        raise CannotCheck(f"they were equal for {prompts}, which is too few to tell")
     bound = percent(1 - _DOUBT ** (1 / groups.count))
     strength = f"By this sample, under {bound} of groups give a gradient, with 95% confidence."
     yield finding(

@@ -133,7 +133,7 @@ def stops_kept(facts: Facts) -> Iterator[Finding]:
             STOP_TOKENS_NOT_SAVED,
             f"generation stops at {quoted(base.turn_end) if base.turn_end else lost} only until "
             "the adapter is reloaded",
-            "No generation_config is saved with an adapter, and that of the base has "
+            "An adapter is loaded with the generation_config of its base, which has "
             f"eos_token_id={list(base.stops)}.",
             "The chat template writes none of those, so the loaded model never stops."
             if base.turn_end

@@ -25,7 +25,6 @@ def same_layers(facts: Facts) -> Iterator[Finding]:
         return
     first, *others = trip.layers
     message, effect, advice = _layer_story(trip, first)
-    passed_again = f"That is right only if you pass {listed(trip.arguments)} again when you load."
     yield finding(
         "note" if trip.arguments else "warning",
         LAYER_LOST_ON_LOAD,
@@ -33,9 +32,15 @@ def same_layers(facts: Facts) -> Iterator[Finding]:
         effect,
         f"It also differs at {listed((x.path for x in others), 3)}." if others else None,
         "An adapter's file does not record changes to its base." if trip.adapter else None,
-        passed_again if trip.arguments else None,
+        passed_again(trip),
         fix=Edit(advice),
     )
+
+
+def passed_again(trip: RoundTrip) -> str | None:
+    if not trip.arguments:
+        return None
+    return f"That is so unless you pass {listed(trip.arguments)} again when you load."
 
 
 def _layer_story(trip: RoundTrip, change: LayerChange) -> tuple[str, str, str]:

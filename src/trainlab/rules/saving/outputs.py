@@ -7,6 +7,7 @@ from trainlab.facts import Facts
 from trainlab.facts.saving import RoundTrip
 from trainlab.finding import Finding
 from trainlab.rules.rule import Code, finding, rule
+from trainlab.rules.saving.layers import passed_again
 from trainlab.wording import listed, quoted
 
 AFTER = ("saving.layers",)
@@ -53,13 +54,14 @@ def _other_outputs(trip: RoundTrip, differ: str) -> Finding:
                 "the config, you can save the base, and train on the model loaded from there."
             )
         return finding(
-            "warning",
+            "note" if trip.arguments else "warning",
             LOADED_MODEL_DIFFERS,
             f"{first.name} is {first.trained} in memory, and {first.loaded} after saving and "
             "loading",
             f"It also differs at {listed((x.name for x in others), 3)}." if others else None,
             cause,
             f"With the same weights, the outputs {differ}.",
+            passed_again(trip),
             fix=Edit(advice),
         )
     if trip.base and (drawn := trip.base.drawn):

@@ -119,13 +119,18 @@ def folder_stops(facts: Facts) -> Iterator[Finding]:
         return
     if stops.turn_ends and not stops.in_template:
         ends = listed(f"{quoted(token)} (id {id_})" for token, id_ in stops.turn_ends.items())
+        ids, file = listed(stops.turn_ends.values()), "generation_config.json"
+        advice = f"Add {ids} to eos_token_id in {file}."
+        if saved.adapter:
+            file = f"its base's {file}"
+            advice = f"Add {ids} to generation_config.eos_token_id after you load the adapter."
+        # A base model may come with a template, and be trained on plain text.
         yield finding(
-            "warning",
+            "note" if stops.at_eos else "warning",
             SAVED_STOP_TOKENS_MISS_TURN_END,
             f"the chat template in {saved.path.name} ends a turn with {ends}, and "
-            f"generation_config.json stops only at {listed(map(quoted, stops.tokens))}",
+            f"{file} stops only at {listed(map(quoted, stops.tokens))}",
             "The template writes no stop token, so a model that was trained on it never stops.",
-            fix=Edit(
-                f"Add {listed(stops.turn_ends.values())} to eos_token_id in generation_config.json."
-            ),
+            "One that was trained on plain text stops at its eos token." if stops.at_eos else None,
+            fix=Edit(advice),
         )
