@@ -3,6 +3,7 @@
 import copy
 
 import chat_kit
+import datasets
 import kit
 import peft
 import pytest
@@ -207,3 +208,13 @@ def test_a_second_name_for_the_policy_in_a_loop(faulty):
         return -torch.nn.functional.logsigmoid(margin(model, batch) - start)
 
     return kit.loop(model, rows, step, batch_size=1)
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_orpo_trains_on_its_prompts_by_design():
+    orpo = pytest.importorskip("trl.experimental.orpo")
+    words, rows = chat_kit.tokenizer(), datasets.Dataset.from_list(preferences())
+    args = kit.arguments(orpo.ORPOConfig, use_cpu=True, bf16=False, remove_unused_columns=False)
+    model = chat_kit.llama(words)
+    trainer = orpo.ORPOTrainer(model, args, train_dataset=rows, processing_class=words)
+    assert kit.codes(trainlab.check(trainer)) == []

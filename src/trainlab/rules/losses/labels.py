@@ -184,6 +184,8 @@ def nothing_counts(run: DryRun) -> bool:
 def overwritten(facts: Facts) -> Iterator[Finding]:
     for each in list(sequences_in(facts))[:1]:
         run, ids = each.run, each.ids
+        if each.field == token_field(run):  # the loss takes the inputs for targets, as ORPO's does
+            return
         rows = [row[each.field].values for row in run.raw if each.field in row]
         stored = sum(int((labels != IGNORED).sum()) for labels in rows if labels is not None)
         real = each.counted if each.mask is None else each.counted & (each.mask == 1)
