@@ -98,6 +98,14 @@ def test_a_tag_that_decoding_strips():
     return grpo(tagged, writer([TURN_START], "yn", [TURN_END]))
 
 
+def test_a_reward_for_length_does_not_look_for_tags():
+    def long(completions, **_):
+        return [float(len(turns[0]["content"]) > 5) for turns in completions]
+
+    report = trainlab.check(grpo(long, writer([TURN_START], "yn", [TURN_END])))
+    assert kit.codes(report) == ["rewards-do-not-differ"]
+
+
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [

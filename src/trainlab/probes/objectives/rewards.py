@@ -37,6 +37,7 @@ class Scorer:
         self._context, self._split, self._generated = context, split, generated
         self._keywords = generated.keywords
         self.as_messages = not isinstance(self._keywords["completions"][0], str)
+        self._texts = list(map(_text_of, self._keywords["completions"]))
         stored = self._stored(rows)
         self.columns = tuple(name for name in stored if name in self._keywords)
         given = {*(split.kept_columns or stored), *self._keywords}
@@ -56,9 +57,22 @@ class Scorer:
             return dataclasses.replace(found, declined=self._rows_declined(reward, unscored))
         for form, changes in self._other_forms() if found.failure or found.is_constant else ():
             other = self._called(reward, unscored, changes)
-            if other.numbers and (found.failure or _is_better(other, found, form)):
+            if other.numbers and (found.failure or self._is_better(reward, other, found, form)):
                 return dataclasses.replace(found, expects=form)
         return dataclasses.replace(found, lacks=missing_arguments(reward.original, self._keywords))
+
+    def _is_better(
+        self, reward: Reward, other: RewardFunction, constant: RewardFunction, form: CallForm
+    ) -> bool:
+        """Another constant alone may be a penalty for input that the function cannot read."""
+        before = constant.numbers[0]
+        if form != "special tokens":
+            return not other.is_constant or other.numbers[0] > before == 0
+        # A function that counts characters gains as much from any filler.
+        pairs = zip(self._texts, self._generated.completions, strict=True)
+        filled = self._as_given([text.ljust(len(whole.text), ".") for text, whole in pairs])
+        control = self._called(reward, constant, filled)
+        return max(other.numbers) > max([before, *control.numbers])
 
     def _rows_declined(self, reward: Reward, unscored: RewardFunction) -> int:
         """It may be for a rare task, so it gets these completions with other rows' columns."""
@@ -99,29 +113,22 @@ class Scorer:
             return _with_values(unscored, returned, len(keywords["completions"]))
 
     def _other_forms(self) -> Iterator[tuple[CallForm, Mapping[str, Any]]]:
-        completions = self._keywords["completions"]
         if self.dropped:
             yield "all columns", self.dropped
         if self.as_messages:
-            texts = [turns[-1].get("content") or "" for turns in completions]
-            yield "strings", {"completions": texts}
+            yield "strings", {"completions": self._texts}
         else:
-            texts = completions
-            yield "messages", {"completions": _as_messages(texts)}
+            yield "messages", {"completions": _as_messages(self._texts)}
         whole = [completion.text for completion in self._generated.completions]
-        if whole != texts:
-            yield (
-                "special tokens",
-                {"completions": _as_messages(whole) if self.as_messages else whole},
-            )
+        if whole != self._texts:
+            yield "special tokens", self._as_given(whole)
+
+    def _as_given(self, texts: Sequence[str]) -> dict[str, Any]:
+        return {"completions": _as_messages(texts) if self.as_messages else texts}
 
 
-def _is_better(other: RewardFunction, constant: RewardFunction, form: CallForm) -> bool:
-    """Another constant alone may be a penalty for input that the function cannot read."""
-    before = constant.numbers[0]
-    if form == "special tokens":  # which any function that counts characters notices
-        return max(other.numbers) > before
-    return not other.is_constant or other.numbers[0] > before == 0
+def _text_of(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[-1].get("content") or ""
 
 
 def _as_messages(texts: Sequence[str]) -> list[list[dict[str, str]]]:
