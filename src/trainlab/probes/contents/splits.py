@@ -112,7 +112,7 @@ def read_contents(
     # With no other split and no classes, a sample tells all that is asked.
     seconds = context.scan_seconds / 2 if len(collated) > 1 or roles.task == "classes" else None
     for survey in collated:
-        check, run = f"what {survey.split.name} says", survey.runs[0]
+        check, run = f"the classes, overlap and values of {survey.split.name}", survey.runs[0]
         add = functools.partial(reader.add, altered=_altered_in_one(run, traced))
         found = context.attempt(check, add, context.subject, survey.split, run, seconds)
         if found and seconds is not None and survey.split.sampled_all and not found.is_whole:

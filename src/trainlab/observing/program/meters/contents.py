@@ -125,7 +125,8 @@ class ContentsMeter(Meter):
             if self._read_all(training, training.reader) and training in later:
                 contents = self._contents(training)
                 self.monitor.judge_contents(
-                    f"what {training.name} says", dataclasses.replace(facts, contents=contents)
+                    f"the classes, overlap and values of {training.name}",
+                    dataclasses.replace(facts, contents=contents),
                 )
         for source in self._sources.values():
             source.loader = source.loader if source is self._latest else None
