@@ -96,6 +96,20 @@ def test_a_missing_end_in_a_loop_by_hand(faulty):
     return loop | {"tokenizer": words}
 
 
+@pytest.mark.parametrize("holds", ["answers", "no labels", "prompts"])
+def test_an_end_is_added_only_to_splits_that_are_like_the_training_rows(holds):
+    words = chat_kit.tokenizer(padding_side="left")
+    rows = datasets.Dataset.from_list(chat_rows(words, end=""))
+    held_out = rows.remove_columns("labels") if holds == "no labels" else rows.select(range(4))
+    args = {"predict_with_generate": holds == "prompts", "generation_max_length": 40}
+    kind = transformers.Seq2SeqTrainer
+    trainer = tuner(words, rows, eval_dataset=held_out, kind=kind, args=args)
+    found = {finding.code: finding for finding in trainlab.check(trainer).findings}
+    found["answer-never-ends"].fix.apply()
+    assert trainer.train_dataset[0]["input_ids"][-1] == words.eos_token_id
+    assert (trainer.eval_dataset is held_out) == (holds != "answers")
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_an_end_takes_the_place_of_a_stored_pad(side):
     words = chat_kit.tokenizer(None, padding_side=side)

@@ -1,12 +1,16 @@
 """Statements that make a language model's stored rows, or its stop tokens, agree with serving."""
 
+import dataclasses
+
 from trainlab.edits import data as data_edits
 from trainlab.edits import tables
 from trainlab.edits.edit import Edit
 from trainlab.edits.statements import function, joined
 from trainlab.facts import Facts
 from trainlab.facts.chat import Chat, StoredTokens
-from trainlab.facts.data import IGNORED
+from trainlab.facts.data import IGNORED, Data
+
+_BESIDE_IDS = ("attention_mask", "token_type_ids", "labels", "completion_mask", "assistant_masks")
 
 _ADD_END = """
     ids = row[{ids!r}]
@@ -116,10 +120,24 @@ def _may_mask_as_padding(facts: Facts, chat: Chat, token: int) -> bool:
     return is_pad and makes_labels and chat.preparation is None
 
 
+def _laid_out_as_trained(facts: Facts, stored: StoredTokens) -> tuple[Data, ...]:
+    """Another split may have other columns, or hold the prompts that a decoder generates from."""
+
+    def layout(data: Data) -> set[str]:
+        return {*stored.columns, *_BESIDE_IDS}.intersection(data.stored_columns)
+
+    trained = next(data for data in facts.data if data.training)
+    is_decoder = facts.model is not None and facts.model.causal
+    if is_decoder and facts.training and facts.training.predict_with_generate:
+        return (trained,)
+    return tuple(data for data in facts.data if layout(data) == layout(trained))
+
+
 def _for_each_row(
     facts: Facts, stored: StoredTokens, name: str, body: str, advice: str, after: str = ""
 ) -> Edit:
     """Change the datasets that a Trainer holds, or else the rows as they are collated."""
+    facts = dataclasses.replace(facts, data=_laid_out_as_trained(facts, stored))
     definition = function(name, body, "row")
     collators = [f"{x.loader}.collate_fn" for x in facts.data if x.loader and x.assignable]
     if facts.loop == "trainer":
