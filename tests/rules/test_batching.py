@@ -143,6 +143,19 @@ def test_a_loss_function_that_ignores_the_number_of_items(faulty):
     return accumulating(None, compute_loss_func=loss)
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_mean_is_a_note_if_the_library_wrote_the_model(is_own):
+    class Own(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, labels, attention_mask=None, **_):
+            return super().forward(input_ids, attention_mask, labels=labels)
+
+    model = kit.bert(Own) if is_own else kit.bert()
+    trainer = kit.trainer(model, kit.labelled(), args={"gradient_accumulation_steps": 2})
+    trainer.model_accepts_loss_kwargs = True  # as it is from transformers 5 on
+    found = {finding.code: finding.severity for finding in trainlab.check(trainer).findings}
+    assert found["accumulated-loss-misscaled"] == ("warning" if is_own else "note")
+
+
 @twins("accumulated-loss-misscaled", "divided twice")
 def test_a_loss_that_is_divided_by_the_items_and_by_the_batches(faulty):
     def loss(outputs, labels, num_items_in_batch):

@@ -35,6 +35,7 @@ class Accumulation:
     share: float  # of its gradient alone, that it then gave
     tokens: tuple[int, ...] = ()  # that count in each batch, if the labels are sequences
     sums_rows: bool = False  # the loss of two rows is the sum of theirs
+    users_forward: bool = False  # the user wrote the `forward` of the model or of a part
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Take one batch's gradient alone, and as a part of an optimizer step."""
 
+import inspect
 import math
 from collections.abc import Sequence
 
@@ -15,15 +16,16 @@ from trainlab.inspection.fields import fields_of
 from trainlab.probes.dry_run import set_mode
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck
+from trainlab.source import is_users_function
 
 _MOST_BATCHES = 64
 
 
 def measure_accumulation(subject: Subject, survey: Survey) -> Accumulation | None:
-    """No batch is larger than the run's own, so this needs no more memory than a step."""
+    """It runs the training's own batches one at a time, and at most one of two rows besides."""
     split, run = survey.split, survey.runs[0]
     count = min(subject.accumulated_batches, split.batch_count or _MOST_BATCHES, _MOST_BATCHES)
-    if count < 2 or not run.trace.weights:
+    if count < 2 or subject.model is None or not run.trace.weights:
         return None
     if not any(array.values is not None for array in run.batch.values()):
         return None  # the step makes its own tokens, by generating
@@ -33,7 +35,8 @@ def measure_accumulation(subject: Subject, survey: Survey) -> Accumulation | Non
         raise CannotCheck("the first batch has no gradient to compare")
     share = _gradient_of_first(subject, split, batches, among=count)[0] / alone
     sums_rows = math.isclose(share, 1, rel_tol=0.05) and _sums_rows(subject, split)
-    return Accumulation(count, share, tokens, sums_rows)
+    forwards = (inspect.unwrap(module.forward) for module in subject.model.modules())
+    return Accumulation(count, share, tokens, sums_rows, any(map(is_users_function, forwards)))
 
 
 def _sums_rows(subject: Subject, split: Split) -> bool:

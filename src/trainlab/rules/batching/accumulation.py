@@ -33,11 +33,11 @@ def accumulation(facts: Facts) -> Iterator[Finding]:
     if measured.sums_rows or _is(measured.share, by_tokens, within=0.01):
         return
     if _is(measured.share, by_batch, within=0.01):
-        yield from _mean_of_means(facts, measured, training)
+        yield from _mean_of_means(measured, training)
     elif _is(measured.share, 1, within=0.05):
         yield _too_large(facts, measured, training)
     elif measured.share * _FAR < min(by_batch, by_tokens):
-        yield _too_small(facts, measured, training)
+        yield _too_small(measured, training)
     elif not _is(measured.share, by_tokens, within=0.2):
         raise CannotCheck("the loss weighs its batches in a way of its own")
 
@@ -46,21 +46,28 @@ def _is(share: float, expected: float, within: float) -> bool:
     return math.isclose(share, expected, rel_tol=within)
 
 
+def _is_users_loss(measured: Accumulation, training: Training) -> bool:
+    return training.custom_loss or training.has_loss_function or measured.users_forward
+
+
 def _too_large(facts: Facts, measured: Accumulation, training: Training) -> Finding:
-    count = measured.batches
+    """Many of a library's own models do this in their usual recipes, and Adam hides most of it."""
+    count, is_own = measured.batches, _is_users_loss(measured, training)
     if training.has_loss_function:
         cause = "Trainer leaves dividing to compute_loss_func, which ignores num_items_in_batch."
         fix = Edit(_DIVIDE)
     else:
-        loss = "Your compute_loss" if training.custom_loss else "The model's loss"
+        kind = facts.model.kind if facts.model else "the model"
+        loss = "Your compute_loss" if training.custom_loss else f"The loss of {kind}"
         cause = (
             f"{loss} is the mean of one batch. Trainer takes it for one that is divided by "
             "num_items_in_batch, and so does not divide it by gradient_accumulation_steps."
         )
         code = assignments(facts.names.trainer, **{training.scaling_switch: False})
-        fix = Edit(f"{_DIVIDE} Or have Trainer average the batches, as the code does.", code)
+        opening = f"{_DIVIDE} Or have" if is_own else "Have"
+        fix = Edit(f"{opening} Trainer average the batches, as the code does.", code)
     return finding(
-        "warning",
+        "warning" if is_own else "note",
         ACCUMULATED_LOSS_MISSCALED,
         f"with {count} accumulated batches, the loss and the gradient are {count} times too large",
         cause,
@@ -71,7 +78,7 @@ def _too_large(facts: Facts, measured: Accumulation, training: Training) -> Find
     )
 
 
-def _too_small(facts: Facts, measured: Accumulation, training: Training) -> Finding:
+def _too_small(measured: Accumulation, training: Training) -> Finding:
     count = measured.batches
     return finding(
         "warning",
@@ -87,13 +94,13 @@ def _too_small(facts: Facts, measured: Accumulation, training: Training) -> Find
     )
 
 
-def _mean_of_means(facts: Facts, measured: Accumulation, training: Training) -> Iterator[Finding]:
+def _mean_of_means(measured: Accumulation, training: Training) -> Iterator[Finding]:
     """Many of a library's own models do this, and with batches of like length it does no harm."""
     tokens = measured.tokens
     misplaced = sum(abs(x / sum(tokens) - 1 / len(tokens)) for x in tokens) / 2
     if misplaced < _UNEVEN:
         return
-    is_own = training.custom_loss or not (facts.model and facts.model.has_config)
+    is_own = _is_users_loss(measured, training)
     yield finding(
         "warning" if is_own and misplaced >= _VERY_UNEVEN else "note",
         ACCUMULATION_WEIGHS_TOKENS_UNEVENLY,
