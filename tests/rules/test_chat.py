@@ -299,7 +299,7 @@ FAULTS = {
     "a mask one token too long": ("loss-mask-misplaced", "runs into the answer", lambda: masked(off_by=1)),
     "a mask that is too short": ("loss-mask-misplaced", "stops short", lambda: masked(off_by=-7)),
     "truncation by hand": ("answers-truncated", "truncation at 20 tokens", lambda: as_text(as_chatml(), truncation=True, max_length=20)),
-    "an end after the cut": ("answers-truncated", "The longest has about", cut_and_then_ended),
+    "an end after the cut": ("answers-truncated", "mid-sentence.\n  The longest has about", cut_and_then_ended),
     "another tokenizer": ("ids-of-other-tokenizer", "babako", tokenized_by_another),
 }  # fmt: skip
 
@@ -328,6 +328,19 @@ LOOK_ALIKES = {
 def test_a_healthy_look_alike(build):
     report = trainlab.check(build())
     assert kit.codes(report) == [], report
+
+
+def test_summaries_that_are_cut_and_closed_are_a_note():
+    words = chat_kit.tokenizer(None)
+    texts, summaries = chat_kit.sentences(12), chat_kit.sentences(12, 20, 30, seed=1)
+    rows = [
+        {**words(x), "summary": y, "labels": [*encode(words, y)[:17], words.eos_token_id]}
+        for x, y in zip(texts, summaries, strict=True)
+    ]
+    model = kit.t5(vocab_size=len(words), eos_token_id=words.eos_token_id)
+    parts = {"data_collator": transformers.DataCollatorForSeq2Seq(words), "processing_class": words}
+    report = trainlab.check(kit.trainer(model, datasets.Dataset.from_list(rows), **parts))
+    assert [(x.severity, x.code) for x in report.findings] == [("note", "answers-truncated")]
 
 
 def test_a_healthy_row_is_served_as_it_is_trained():

@@ -10,7 +10,8 @@ from trainlab.facts.data import Token
 # in another form. `targets`: they are what an encoder-decoder must write.
 Form: TypeAlias = Literal["template", "prompted", "targets", "plain"]
 Aspect: TypeAlias = Literal["tokenizer", "start", "roles", "format", "prompt", "mask", "end"]
-Loss: TypeAlias = Literal["answer", "ending", "start", "later turns"]  # the worst, to a cut row
+# The worst that a cut row loses. `last words`: an end token was put after the cut.
+Loss: TypeAlias = Literal["answer", "ending", "last words", "start", "later turns"]
 Kind: TypeAlias = Literal[
     "other tokenizer",
     "start repeated",

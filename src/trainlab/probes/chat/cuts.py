@@ -72,8 +72,9 @@ def _loss_of(format_: Format, row: Row) -> Loss:
     whole = (
         x for answer in answers if answer.end < len(row) for x in range(answer.start, answer.end)
     )
-    is_taught = any(row.counted[x] and row.ids[x] in format_.end_tokens for x in whole)
-    return "later turns" if is_taught else "ending"
+    if any(row.counted[x] and row.ids[x] in format_.end_tokens for x in whole):
+        return "later turns"
+    return "last words" if row.ids[-1] in format_.end_tokens else "ending"
 
 
 def _stored_lengths(format_: Format, dataset: Any, ids: str) -> _Lengths | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainlab.edits.edit import Edit
 from trainlab.facts import Facts
-from trainlab.facts.chat import Chat, Cuts
+from trainlab.facts.chat import Chat, Cuts, Loss
 from trainlab.finding import Finding
 from trainlab.rules.rule import Code, finding, rule
 from trainlab.wording import counted, listed, percent
@@ -19,6 +19,7 @@ _HARMFUL_SHARE_CUT = 0.25  # of those, and of rows that keep no ending or no beg
 _LOST = {
     "answer": "the whole answer",
     "ending": "the answer's ending",
+    "last words": "the answer's last words",
     "start": "the start of the prompt",
     "later turns": "later turns",
 }
@@ -32,16 +33,12 @@ def truncation(facts: Facts) -> Iterator[Finding]:
     chat = facts.chat
     if not (chat and (cuts := chat.cuts) and (cuts.cut or cuts.dropped)):
         return
-    is_harmful = (
-        cuts.share("answer") >= _HARMFUL_SHARE_LOST
-        or cuts.share("answer", "ending", "start") >= _HARMFUL_SHARE_CUT
-    )
     is_set = chat.preparation is not None and chat.preparation.max_length == cuts.limit
     limit = f"max_length={cuts.limit}" if is_set else f"truncation at {cuts.limit:,} tokens"
     count = cuts.cut + cuts.dropped
     noun = "conversations" if chat.packed else "rows"
     yield finding(
-        "warning" if is_harmful else "note",
+        "warning" if _is_harmful(chat, cuts) else "note",
         ANSWERS_TRUNCATED,
         f"{limit} cuts {'about ' if cuts.estimated else ''}{count:,} of {cuts.rows:,} "
         f"{'' if cuts.whole else 'sampled '}{chat.split} {noun} ({percent(count / cuts.rows)})",
@@ -53,9 +50,19 @@ def truncation(facts: Facts) -> Iterator[Finding]:
         "The model is not shown how such an answer ends, or where to stop."
         if "ending" in cuts.losses
         else None,
+        "An end token follows the cut, so the model is taught to stop in mid-sentence."
+        if "last words" in cuts.losses
+        else None,
         f"The longest has about {cuts.needed:,} tokens." if cuts.needed else None,
         fix=Edit(_advice(facts, chat, cuts)),
     )
+
+
+def _is_harmful(chat: Chat, cuts: Cuts) -> bool:
+    losses: list[Loss] = ["answer", "ending", "start"]
+    if chat.form != "targets":  # the recipes for summaries cap their length so, on purpose
+        losses.append("last words")
+    return cuts.share("answer") >= _HARMFUL_SHARE_LOST or cuts.share(*losses) >= _HARMFUL_SHARE_CUT
 
 
 def _losses(cuts: Cuts) -> str | None:
