@@ -317,6 +317,8 @@ LOOK_ALIKES = {
     "code with arrows in every row": lambda: as_text([x.replace(" ", " -> ") for x in chat_kit.sentences(12)]),
     "the prompt counts too": lambda: as_text(as_chatml()),
     "a system prompt of the rows' own": lambda: as_text(as_chatml([[turn("system", "ba"), *x] for x in conversations()]), WITH_SYSTEM),
+    "a second system turn": lambda: with_columns(CHATML, [[turn("system", "ba"), *x, turn("system", "da"), *x] for x in conversations()]),
+    "a greeting and a farewell": lambda: as_text(as_chatml([[turn("assistant", "ba da"), *x, turn("user", "da")] for x in conversations()])),
     "the header counts": lambda: masked(off_by=-3),
     "a column that is out of date": lambda: masked(lambda row: row | {"old": renamed(user="human")[0]}),
     "a base model that ships a template": lambda: text_tuner(chat_kit.tokenizer(eos_token=TEXT_END), exchanges(TEXT_END)),

@@ -1,7 +1,11 @@
 """Whether what a row teaches depends on how it is batched: packed, padded or accumulated."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
+
+# What shows where a packed row's texts begin: `position_ids`, the rows that the collator joined,
+# or the tokens with which the chat template opens a conversation.
+Marking: TypeAlias = Literal["positions", "collator", "template"]
 
 
 @dataclass(frozen=True)
@@ -10,9 +14,7 @@ class Packing:
 
     rows: tuple[int, ...]  # of the dataset, that were collated
     texts: int
-    # What shows where they begin: `position_ids`, the rows that the collator joined, or the
-    # tokens with which the chat template opens a conversation.
-    marked_by: Literal["positions", "collator", "template"]
+    marked_by: Marking
     leak: float  # how far the later texts' states moved, as a share of the first one's
     has_open_mask: bool = False  # the model was given an attention mask of ones
     has_cache: bool = False  # it made a key-value cache

@@ -1,19 +1,21 @@
 """Find a row that holds several texts, change the first, and look at the others."""
 
 import copy
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trainlab.adapters.rehearsal import rehearsal
 from trainlab.adapters.subject import Subject
-from trainlab.facts.batching import Packing
+from trainlab.facts.batching import Marking, Packing
 from trainlab.facts.trace import DryRun
 from trainlab.inspection.fields import fields_of
 from trainlab.probes.batching.states import states_of
+from trainlab.probes.chat import stored
+from trainlab.probes.chat.rows import Speller
+from trainlab.probes.chat.template import message, render
 from trainlab.probes.survey import Survey
 from trainlab.skipping import CannotCheck
 
@@ -23,7 +25,7 @@ _CONTENT = "\ue000"  # of a turn: a character that no template writes
 class _Packed(NamedTuple):
     place: int  # in the batch
     starts: np.ndarray  # of its later texts
-    marked_by: Literal["positions", "collator", "template"]
+    marked_by: Marking
 
 
 def measure_packing(subject: Subject, survey: Survey) -> Packing | None:
@@ -31,7 +33,11 @@ def measure_packing(subject: Subject, survey: Survey) -> Packing | None:
     field = next(iter(run.token_tables), "")
     if subject.model is None or (ids := run.grid(field)) is None:
         return None
-    packed = _by_positions(run, ids) or _by_collator(run, field, ids) or _by_template(subject, ids)
+    packed = (
+        _by_positions(run, ids)
+        or _by_collator(run, field, ids)
+        or _by_template(subject, survey, ids)
+    )
     if packed is None:
         return None
     place, end = packed.place, int(packed.starts[0])
@@ -76,8 +82,8 @@ def _by_positions(run: DryRun, ids: np.ndarray) -> _Packed | None:
 
 
 def _by_collator(run: DryRun, field: str, ids: np.ndarray) -> _Packed | None:
-    stored = [row[field].values for row in run.raw if field in row]
-    texts = [each.ravel() for each in stored if each is not None]
+    raw = [row[field].values for row in run.raw if field in row]
+    texts = [each.ravel() for each in raw if each is not None]
     if len(ids) >= len(texts) or not np.array_equal(ids[0, : len(texts[0])], texts[0]):
         return None
     ends = np.cumsum([len(text) for text in texts[:-1]])
@@ -85,11 +91,14 @@ def _by_collator(run: DryRun, field: str, ids: np.ndarray) -> _Packed | None:
     return _first_of([np.array(starts)], "collator")
 
 
-def _by_template(subject: Subject, ids: np.ndarray) -> _Packed | None:
+def _by_template(subject: Subject, survey: Survey, ids: np.ndarray) -> _Packed | None:
     if not getattr(subject.tokenizer, "chat_template", None):
         return None
+    columns = stored.columns_of(survey.split.original, survey.runs[0].rows)
+    if any(map(stored.conversation_in, columns)):
+        return None  # each row is one conversation, which may have several system turns
     with rehearsal(subject):
-        openings = _openings(subject.tokenizer)
+        openings = _openings(Speller(subject.tokenizer))
     for opening in (x for x in openings if len(x) < ids.shape[1]):
         found = (sliding_window_view(ids, len(opening), axis=1) == opening).all(2)
         if packed := _first_of([np.flatnonzero(row)[1:] for row in found], "template"):
@@ -97,18 +106,14 @@ def _by_template(subject: Subject, ids: np.ndarray) -> _Packed | None:
     return None
 
 
-def _openings(tokenizer: Any) -> list[list[int]]:
+def _openings(speller: Speller) -> list[list[int]]:
     """The tokens with which a conversation can begin, and which none of its later turns has."""
     openings = []
     for roles in (("system",), ()):
-        turns = [{"role": x, "content": _CONTENT} for x in (*roles, *("user", "assistant") * 2)]
-        try:
-            text = tokenizer.apply_chat_template(turns, tokenize=False)
-        except (jinja2.TemplateError, TypeError, ValueError):  # it takes no such turns
-            continue
-        opening, _, rest = text.partition(_CONTENT)
+        turns = [message(role, _CONTENT) for role in (*roles, *("user", "assistant") * 2)]
+        opening, _, rest = (render(speller, turns) or "").partition(_CONTENT)
         if opening.strip() and opening.strip() not in rest:
-            openings.append(tokenizer.encode(opening.strip(), add_special_tokens=False))
+            openings.append(speller.encode(opening.strip()))
     return openings
 
 
@@ -116,8 +121,6 @@ def _holds(tokens: np.ndarray, beginning: np.ndarray) -> bool:
     return np.array_equal(tokens[: len(beginning)], beginning)
 
 
-def _first_of(
-    starts_by_row: list[np.ndarray], marked_by: Literal["positions", "collator", "template"]
-) -> _Packed | None:
+def _first_of(starts_by_row: list[np.ndarray], marked_by: Marking) -> _Packed | None:
     found = (_Packed(row, x, marked_by) for row, x in enumerate(starts_by_row) if len(x))
     return next(found, None)

@@ -22,7 +22,7 @@ def in_roles(format_: Format, row: Row) -> list[Difference] | None:
     found = [
         *_dropped(template, row, turns if is_whole else ()),
         *_unknown(template, row, turns, is_whole),
-        *(_swapped(template, row) if is_whole else ()),
+        *(_swapped(template, row, format_.rows) if is_whole else ()),
         *_shortened(template, row, turns),
     ]
     return found[:1]
@@ -52,9 +52,14 @@ def _unknown(
         yield Difference("role unknown", " ".join(unknown), " ".join(wanted))
 
 
-def _swapped(template: Template, row: Row) -> Iterator[Difference]:
+def _swapped(template: Template, row: Row, sampled: Sequence[Row]) -> Iterator[Difference]:
     users, answers = row.find(template.user_header), row.find(template.answer_header)
-    if users and answers and answers[0] < users[0] and answers[-1] < users[-1]:
+    if not (users and answers and answers[0] < users[0] and answers[-1] < users[-1]):
+        return
+    opening = row.ids[: users[0].start]
+    others = (other for other in sampled if other.ids != row.ids)
+    is_greeting = any(other.ids[: len(opening)] == opening for other in others)
+    if not is_greeting:
         yield Difference("roles swapped")
 
 
