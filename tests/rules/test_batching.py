@@ -79,6 +79,16 @@ def test_left_padding_leaves_rotary_positions_alone(dtype):
     assert report._facts.batching.left_padding.pads > 0
 
 
+def test_left_padding_after_virtual_tokens_is_a_note():
+    peft = pytest.importorskip("peft")
+    words = chat_kit.tokenizer(padding_side="left")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(chat_kit.llama(words, initializer_range=0.3), config)
+    report = trainlab.check(kit.language_trainer(model, chats(words), words))
+    assert kit.codes(report) == []
+    assert "between the adapter's virtual tokens and the row" in str(report)
+
+
 @twins("padding-attended", "is 1 on padding")
 def test_a_mask_of_ones_over_end_tokens_that_pad_on_the_left(faulty):
     words = chat_kit.tokenizer(padding_side="left", pad_token=chat_kit.TURN_END)

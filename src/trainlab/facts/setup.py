@@ -36,6 +36,7 @@ class Adapter:
 
     name: str
     frozen: bool
+    adds_tokens: bool = False  # before each row, as prompt tuning and prefix tuning do
 
 
 @dataclass(frozen=True)

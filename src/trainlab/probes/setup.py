@@ -229,7 +229,8 @@ def _adapter(model: Any) -> Adapter | None:
         return None
     active = getattr(model, "active_adapter", None)
     name = active if isinstance(active, str) else next(iter(configs))
-    return Adapter(name, frozen=bool(configs[name].inference_mode))
+    config = configs[name]
+    return Adapter(name, bool(config.inference_mode), bool(config.is_prompt_learning))
 
 
 def _new_tokens(table: Any, tokenizer: Tokenizer | None, checkpoint: str) -> tuple[int, ...]:

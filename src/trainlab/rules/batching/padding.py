@@ -22,16 +22,22 @@ def left_padding(facts: Facts) -> Iterator[Finding]:
     if padding is None or not padding.change:
         return
     model = facts.transformer
+    has_prefix = model is not None and model.adapter is not None and model.adapter.adds_tokens
+    cause = None
+    if model and model.positions:
+        cause = (
+            f"{model.positions.name} is a table of absolute positions, and the pads shift each "
+            "token along it. A row that is served alone begins at the table's first position."
+        )
+    elif has_prefix:
+        cause = "The pads come between the adapter's virtual tokens and the row."
     advice = "Pad on the right for training, and on the left only for generating."
     can_switch = facts.tokenizer and facts.tokenizer.pads_left and not padding.is_stored
     yield finding(
-        "warning",
+        "note" if has_prefix else "warning",  # PEFT's own recipe for those pads on the left
         PADDING_CHANGES_ROW,
         "the training rows are padded on the left, and that changes the model's output",
-        f"{model.positions.name} is a table of absolute positions, and the pads shift each token "
-        "along it. generate() counts positions from a row's first real token."
-        if model and model.positions
-        else None,
+        cause,
         f"With {counted(padding.pads, 'pad token')} before it, a row's hidden states move by "
         f"{percent(padding.change)} of their size.",
         fix=Edit(advice, assignments(facts.names.tokenizer, padding_side="right"))
