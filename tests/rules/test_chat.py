@@ -295,6 +295,7 @@ FAULTS = {
     "another generation prompt": ("generation-prompt-differs", "<|im_start|>bot", lambda: as_text(as_chatml(), CHATML.replace("|>assistant", "|>bot"))),
     "a prompt that ends within a token": ("generation-prompt-differs", "last space", prompt_ends_in_a_space),
     "prompts alone": ("answer-not-counted", "no answer", lambda: as_text(as_chatml([x[:1] for x in conversations()]))),
+    "a pad for an end": ("end-not-a-stop-token", "End the answers with '<|im_end|>'", lambda: tuner(chat_kit.tokenizer(), chat_rows(chat_kit.tokenizer(), end=chat_kit.PAD))),
     "an inverted mask": ("answer-not-counted", "inverted", lambda: masked(inverted)),
     "a mask one token too long": ("loss-mask-misplaced", "runs into the answer", lambda: masked(off_by=1)),
     "a mask that is too short": ("loss-mask-misplaced", "stops short", lambda: masked(off_by=-7)),

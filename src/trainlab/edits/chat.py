@@ -9,6 +9,7 @@ from trainlab.edits.statements import function, joined
 from trainlab.facts import Facts
 from trainlab.facts.chat import Chat, StoredTokens
 from trainlab.facts.data import IGNORED, Data
+from trainlab.wording import quoted
 
 _BESIDE_IDS = ("attention_mask", "token_type_ids", "labels", "completion_mask", "assistant_masks")
 
@@ -98,10 +99,12 @@ def add_start(facts: Facts, chat: Chat, start: int, advice: str) -> Edit:
 def stop_on(facts: Facts, chat: Chat, token: int) -> Edit:
     model = facts.transformer.variable if facts.transformer else facts.names.model
     code = f"{model}.generation_config.eos_token_id = {[token, *chat.stops]}"
-    advice = ""
+    is_an_end, advice = token in chat.end_tokens, []
+    if chat.end and not is_an_end:
+        advice.append(f"End the answers with {quoted(chat.end.text)}, or else stop on theirs.")
     if facts.model and facts.model.adapter:
-        advice = "An adapter is saved without generation_config, so set it again after loading."
-    return Edit(advice, code, safe=token in chat.end_tokens)
+        advice.append("An adapter saves no generation_config, so set it again after loading.")
+    return Edit(" ".join(advice), code, safe=is_an_end)
 
 
 def _values_for(stored: StoredTokens, token: int, label: int) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """One row as it is trained, beside the same row as it is served."""
 
 import difflib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,11 +23,12 @@ class Shown(NamedTuple):
 
 
 def render(row: ServedRow) -> Markup:
-    ids = ([token.id for token in side] for side in (row.trained, row.served))
+    trained_ids, served_ids = ([token.id for token in side] for side in (row.trained, row.served))
+    stretches = difflib.SequenceMatcher(None, trained_ids, served_ids, autojunk=False).get_opcodes()
     trained: list[Shown] = []
     served: list[Shown] = []
     only_trained = only_served = uncounted = 0
-    for kind, start, end, served_start, served_end in _compared(*ids):
+    for kind, start, end, served_start, served_end in stretches:
         left, right = row.trained[start:end], row.served[served_start:served_end]
         # A template may put a line break after the token on which generation stops.
         is_past_end = served_start == len(row.served) and all(x.text.isspace() for x in left)
@@ -41,14 +43,10 @@ def render(row: ServedRow) -> Markup:
     return fill("served", row=row, trained=trained, served=served, **counts)
 
 
-def _compared(trained: list[int], served: list[int]) -> Sequence[tuple[str, int, int, int, int]]:
-    return difflib.SequenceMatcher(None, trained, served, autojunk=False).get_opcodes()
-
-
 def _shortened(tokens: Sequence[Token], differs: bool) -> Iterator[Shown]:
     """The ends of a stretch are kept, and so is each place where counting begins or ends."""
-    turns = [x for x in range(1, len(tokens)) if tokens[x].counted != tokens[x - 1].counted]
-    for start, end in zip([0, *turns], [*turns, len(tokens)], strict=True):
+    edges = [x for x in range(1, len(tokens)) if tokens[x].counted != tokens[x - 1].counted]
+    for start, end in itertools.pairwise([0, *edges, len(tokens)]):
         shown = [Shown(token, differs) for token in tokens[start:end]]
         if len(shown) > 3 * _CONTEXT:
             shown[_CONTEXT:-_CONTEXT] = [Shown(None, skipped=len(shown) - 2 * _CONTEXT)]

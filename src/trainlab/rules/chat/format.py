@@ -48,10 +48,13 @@ def roles(facts: Facts) -> Iterator[Finding]:
         advice = "Rename the roles to 'user' and 'assistant' before the template is applied."
         if kind == "role unknown":
             message = (
-                f"the chat template writes the role {names} as it stands, where serving has "
+                f"the rows' turns have the role {names}, where serving has "
                 f"{listed(map(quoted, served.split()))}"
             )
-            effect = "The model is trained under headers that it will not be prompted with."
+            effect = (
+                "The chat template writes a role as it stands, so the model is trained under "
+                "headers that it will not be prompted with."
+            )
         elif kind == "role dropped":
             message = f"the chat template silently drops every turn with the role {names}"
             effect = "Their text is in the dataset and not in the tokens."
@@ -119,7 +122,9 @@ def markers(facts: Facts) -> Iterator[Finding]:
 
 def _without_template(chat: Chat, tally: Tally, fix: Edit) -> Finding:
     """A base model's tokenizer may carry a template that nobody means to serve it with."""
-    own = f"They are marked with {listed(map(quoted, chat.markers))}" if chat.markers else ""
+    own = f"begin like {quoted(tally.first.trained)}"
+    if chat.markers:
+        own = f"are marked with {listed(map(quoted, chat.markers))}"
     is_rival = chat.form == "template" or (
         chat.is_chat_model and (chat.markers or chat.from_messages)
     )
@@ -127,9 +132,8 @@ def _without_template(chat: Chat, tally: Tally, fix: Edit) -> Finding:
         severity(tally) if is_rival else "note",
         CHAT_FORMAT_DIFFERS,
         "the rows are not in the format of the tokenizer's chat template",
-        f"{own or f'One begins {quoted(tally.first.trained)}'}, and lack the template's "
-        f"{quoted(tally.first.served)}. Pipelines and servers prompt with the template, which "
-        "the fine-tuning never shows.",
+        f"They {own}, and lack the template's {quoted(tally.first.served)}. Pipelines and "
+        "servers prompt with the template, which the fine-tuning never shows.",
         in_sample(chat, tally),
         fix=fix,
     )
