@@ -15,7 +15,6 @@ from trainlab.rules.losses.sequences import (
     TOKEN_LOSS,
     Sequences,
     class_losses,
-    grid_of,
     has_sequences,
     sequences_in,
     token_field,
@@ -46,8 +45,8 @@ def alignment(facts: Facts) -> Iterator[Finding]:
         return
     for run in facts.dry_runs:
         field = token_field(run)
-        ids, call = grid_of(run, field), next(iter(class_losses(run)), None)
-        labels = grid_of(run, call.target_field if call else None)
+        ids, call = run.grid(field), next(iter(class_losses(run)), None)
+        labels = run.grid(call.target_field if call else None)
         if ids is None or call is None or labels is None or ids.shape[1] < 3:
             continue
         scored = np.prod(call.scores.shape) // call.scores.shape[min(1, len(call.scores.shape) - 1)]
@@ -96,7 +95,7 @@ def _misaligned(facts: Facts, run: DryRun, row: int, labels: int, tokens: int) -
 def shift(facts: Facts) -> Iterator[Finding]:
     for run in facts.training_runs[:1]:
         field, shifts = _input_field(run), _shifts(run)
-        ids = grid_of(run, field)
+        ids = run.grid(field)
         is_causal = facts.transformer.causal if facts.transformer else run.trace.left_to_right
         left_to_right = field == "decoder_input_ids" or is_causal
         if 1 in shifts:
@@ -141,12 +140,12 @@ def _input_field(run: DryRun) -> str:
 
 
 def _shifts(run: DryRun) -> dict[int | None, LossCall]:
-    ids = grid_of(run, _input_field(run))
+    ids = run.grid(_input_field(run))
     return {_shift_of(call, ids): call for call in class_losses(run) if ids is not None}
 
 
 def _nothing_is_hidden(facts: Facts, run: DryRun, ids: np.ndarray | None) -> bool:
-    labels, model = grid_of(run, "labels"), facts.model
+    labels, model = run.grid("labels"), facts.model
     if ids is None or labels is None or model is None or not model.kind.endswith("MaskedLM"):
         return False
     return labels.shape == ids.shape and bool((labels == ids)[labels != IGNORED].all())

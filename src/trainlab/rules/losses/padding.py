@@ -13,7 +13,6 @@ from trainlab.facts.trace import DryRun
 from trainlab.finding import Finding
 from trainlab.rules.losses.sequences import (
     TOKEN_LOSS,
-    grid_of,
     has_sequences,
     sequences_in,
     token_field,
@@ -142,7 +141,7 @@ def attention(facts: Facts) -> Iterator[Finding]:
             continue
         # A causal model never looks right, so only padding on the left can reach it.
         at_edge = pads[:, 0] if facts.model and facts.model.causal else pads[:, 0] | pads[:, -1]
-        mask = grid_of(run, "attention_mask")
+        mask = run.grid("attention_mask")
         open_mask = mask is not None and mask.shape == pads.shape and mask[pads].all()
         if at_edge.any() and pads.sum() > len(pads) / 2 and (open_mask or not passed):
             dropped = "attention_mask" in facts.split(run.split).dropped
@@ -170,7 +169,7 @@ def attention(facts: Facts) -> Iterator[Finding]:
 
 def _padding(facts: Facts, run: DryRun, field: str) -> np.ndarray | None:
     """By the pad token, if it means nothing else or fills the rows' starts; else by the mask."""
-    ids, mask, tokenizer = grid_of(run, field), grid_of(run, "attention_mask"), facts.tokenizer
+    ids, mask, tokenizer = run.grid(field), run.grid("attention_mask"), facts.tokenizer
     if ids is None or not ids.size or (tokenizer and not tokenizer.masks):
         return None
     if tokenizer and tokenizer.pad_id not in (None, tokenizer.eos_id):

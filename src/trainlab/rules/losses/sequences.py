@@ -31,11 +31,6 @@ class Sequences(NamedTuple):
         return (self.labels != ignored) & (self.labels != IGNORED)
 
 
-def grid_of(run: DryRun, field: str | None) -> np.ndarray | None:
-    array = run.batch.get(field or "")
-    return array.values if array and len(array.shape) == 2 and not array.is_float else None
-
-
 def token_field(run: DryRun) -> str:
     return next((x.field for x in run.trace.lookups if x.kind == "token" and x.field), "input_ids")
 
@@ -50,12 +45,12 @@ def sequences_in(facts: Facts) -> Iterator[Sequences]:
     for run in facts.dry_runs:
         call = next(iter(class_losses(run)), None)
         field = (call.target_field if call else None) or "labels"
-        labels = grid_of(run, field)
+        labels = run.grid(field)
         if labels is None or run.trace.failure or run.trace.loss is None:
             continue
         ids, mask = (
             grid if grid is not None and grid.shape == labels.shape and not two_sided else None
-            for grid in (grid_of(run, token_field(run)), grid_of(run, "attention_mask"))
+            for grid in (run.grid(token_field(run)), run.grid("attention_mask"))
         )
         yield Sequences(run, call, field, labels, ids, mask)
 
