@@ -277,7 +277,7 @@ THINKING = [
     [x, turn("assistant", f"<think>{' '.join(kit.WORDS)}</think>ba")] for x, _ in conversations()
 ]
 FAULTS = {
-    "messages joined by hand": ("chat-format-differs", "One begins", joined_by_hand),
+    "messages joined by hand": ("chat-format-differs", "They begin like", joined_by_hand),
     "a mask that runs past a marker": ("loss-mask-misplaced", "runs into the answer", masked_past_a_marker),
     "a new generation config": ("end-not-a-stop-token", "stops on no token", without_stop_tokens),
     "a format by hand": ("chat-format-differs", "'Q:' and 'A:'", lambda: as_text(exchanges(TURN_END))),

@@ -48,7 +48,7 @@ def roles(facts: Facts) -> Iterator[Finding]:
         advice = "Rename the roles to 'user' and 'assistant' before the template is applied."
         if kind == "role unknown":
             message = (
-                f"the rows' turns have the role {names}, where serving has "
+                f"the rows' roles include {names}, where serving has "
                 f"{listed(map(quoted, served.split()))}"
             )
             effect = (
