@@ -161,7 +161,8 @@ def test_a_mean_is_a_note_if_the_library_wrote_the_model(is_own):
 
     model = kit.bert(Own) if is_own else kit.bert()
     trainer = kit.trainer(model, kit.labelled(), args={"gradient_accumulation_steps": 2})
-    trainer.model_accepts_loss_kwargs = True  # as it is from transformers 5 on
+    if not trainer.model_accepts_loss_kwargs:
+        pytest.skip("before transformers 5, BERT takes no **kwargs, and Trainer divides its loss")
     found = {finding.code: finding.severity for finding in trainlab.check(trainer).findings}
     assert found["accumulated-loss-misscaled"] == ("warning" if is_own else "note")
 
