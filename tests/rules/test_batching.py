@@ -79,6 +79,16 @@ def test_left_padding_leaves_rotary_positions_alone(dtype):
     assert report._facts.batching.left_padding.pads > 0
 
 
+def test_left_padding_after_virtual_tokens_is_a_note():
+    peft = pytest.importorskip("peft")
+    words = chat_kit.tokenizer(padding_side="left")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(chat_kit.llama(words, initializer_range=0.3), config)
+    report = trainlab.check(kit.language_trainer(model, chats(words), words))
+    assert kit.codes(report) == []
+    assert "between the adapter's virtual tokens and the row" in str(report)
+
+
 @twins("padding-attended", "is 1 on padding")
 def test_a_mask_of_ones_over_end_tokens_that_pad_on_the_left(faulty):
     words = chat_kit.tokenizer(padding_side="left", pad_token=chat_kit.TURN_END)
@@ -141,6 +151,20 @@ def test_a_loss_function_that_ignores_the_number_of_items(faulty):
         return total / (own if faulty else num_items_in_batch)
 
     return accumulating(None, compute_loss_func=loss)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_mean_is_a_note_if_the_library_wrote_the_model(is_own):
+    class Own(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, labels, attention_mask=None, **_):
+            return super().forward(input_ids, attention_mask, labels=labels)
+
+    model = kit.bert(Own) if is_own else kit.bert()
+    trainer = kit.trainer(model, kit.labelled(), args={"gradient_accumulation_steps": 2})
+    if not trainer.model_accepts_loss_kwargs:
+        pytest.skip("before transformers 5, BERT takes no **kwargs, and Trainer divides its loss")
+    found = {finding.code: finding.severity for finding in trainlab.check(trainer).findings}
+    assert found["accumulated-loss-misscaled"] == ("warning" if is_own else "note")
 
 
 @twins("accumulated-loss-misscaled", "divided twice")

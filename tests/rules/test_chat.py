@@ -96,6 +96,20 @@ def test_a_missing_end_in_a_loop_by_hand(faulty):
     return loop | {"tokenizer": words}
 
 
+@pytest.mark.parametrize("holds", ["answers", "no labels", "prompts"])
+def test_an_end_is_added_only_to_splits_that_are_like_the_training_rows(holds):
+    words = chat_kit.tokenizer(padding_side="left")
+    rows = datasets.Dataset.from_list(chat_rows(words, end=""))
+    held_out = rows.remove_columns("labels") if holds == "no labels" else rows.select(range(4))
+    args = {"predict_with_generate": holds == "prompts", "generation_max_length": 40}
+    kind = transformers.Seq2SeqTrainer
+    trainer = tuner(words, rows, eval_dataset=held_out, kind=kind, args=args)
+    found = {finding.code: finding for finding in trainlab.check(trainer).findings}
+    found["answer-never-ends"].fix.apply()
+    assert trainer.train_dataset[0]["input_ids"][-1] == words.eos_token_id
+    assert (trainer.eval_dataset is held_out) == (holds != "answers")
+
+
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_an_end_takes_the_place_of_a_stored_pad(side):
     words = chat_kit.tokenizer(None, padding_side=side)
@@ -263,7 +277,7 @@ THINKING = [
     [x, turn("assistant", f"<think>{' '.join(kit.WORDS)}</think>ba")] for x, _ in conversations()
 ]
 FAULTS = {
-    "messages joined by hand": ("chat-format-differs", "One begins", joined_by_hand),
+    "messages joined by hand": ("chat-format-differs", "They begin like", joined_by_hand),
     "a mask that runs past a marker": ("loss-mask-misplaced", "runs into the answer", masked_past_a_marker),
     "a new generation config": ("end-not-a-stop-token", "stops on no token", without_stop_tokens),
     "a format by hand": ("chat-format-differs", "'Q:' and 'A:'", lambda: as_text(exchanges(TURN_END))),
@@ -281,11 +295,12 @@ FAULTS = {
     "another generation prompt": ("generation-prompt-differs", "<|im_start|>bot", lambda: as_text(as_chatml(), CHATML.replace("|>assistant", "|>bot"))),
     "a prompt that ends within a token": ("generation-prompt-differs", "last space", prompt_ends_in_a_space),
     "prompts alone": ("answer-not-counted", "no answer", lambda: as_text(as_chatml([x[:1] for x in conversations()]))),
+    "a pad for an end": ("end-not-a-stop-token", "End the answers with '<|im_end|>'", lambda: tuner(chat_kit.tokenizer(), chat_rows(chat_kit.tokenizer(), end=chat_kit.PAD))),
     "an inverted mask": ("answer-not-counted", "inverted", lambda: masked(inverted)),
     "a mask one token too long": ("loss-mask-misplaced", "runs into the answer", lambda: masked(off_by=1)),
     "a mask that is too short": ("loss-mask-misplaced", "stops short", lambda: masked(off_by=-7)),
     "truncation by hand": ("answers-truncated", "truncation at 20 tokens", lambda: as_text(as_chatml(), truncation=True, max_length=20)),
-    "an end after the cut": ("answers-truncated", "The longest has about", cut_and_then_ended),
+    "an end after the cut": ("answers-truncated", "mid-sentence.\n  The longest has about", cut_and_then_ended),
     "another tokenizer": ("ids-of-other-tokenizer", "babako", tokenized_by_another),
 }  # fmt: skip
 
@@ -303,6 +318,8 @@ LOOK_ALIKES = {
     "code with arrows in every row": lambda: as_text([x.replace(" ", " -> ") for x in chat_kit.sentences(12)]),
     "the prompt counts too": lambda: as_text(as_chatml()),
     "a system prompt of the rows' own": lambda: as_text(as_chatml([[turn("system", "ba"), *x] for x in conversations()]), WITH_SYSTEM),
+    "a second system turn": lambda: with_columns(CHATML, [[turn("system", "ba"), *x, turn("system", "da"), *x] for x in conversations()]),
+    "a greeting and a farewell": lambda: as_text(as_chatml([[turn("assistant", "ba da"), *x, turn("user", "da")] for x in conversations()])),
     "the header counts": lambda: masked(off_by=-3),
     "a column that is out of date": lambda: masked(lambda row: row | {"old": renamed(user="human")[0]}),
     "a base model that ships a template": lambda: text_tuner(chat_kit.tokenizer(eos_token=TEXT_END), exchanges(TEXT_END)),
@@ -314,6 +331,19 @@ LOOK_ALIKES = {
 def test_a_healthy_look_alike(build):
     report = trainlab.check(build())
     assert kit.codes(report) == [], report
+
+
+def test_summaries_that_are_cut_and_closed_are_a_note():
+    words = chat_kit.tokenizer(None)
+    texts, summaries = chat_kit.sentences(12), chat_kit.sentences(12, 20, 30, seed=1)
+    rows = [
+        {**words(x), "summary": y, "labels": [*encode(words, y)[:17], words.eos_token_id]}
+        for x, y in zip(texts, summaries, strict=True)
+    ]
+    model = kit.t5(vocab_size=len(words), eos_token_id=words.eos_token_id)
+    parts = {"data_collator": transformers.DataCollatorForSeq2Seq(words), "processing_class": words}
+    report = trainlab.check(kit.trainer(model, datasets.Dataset.from_list(rows), **parts))
+    assert [(x.severity, x.code) for x in report.findings] == [("note", "answers-truncated")]
 
 
 def test_a_healthy_row_is_served_as_it_is_trained():
