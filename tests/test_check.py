@@ -98,7 +98,7 @@ def test_any_one_object_is_enough(alone):
 def test_what_unknown_batching_leaves_out_is_said():
     skipped = dict(each[:2] for each in trainlab.check(kit.gpt2(), kit.text_data()).skipped)
     assert "batching is unknown" in skipped["collation"]
-    assert "no loss" in skipped["gradients and loss"]
+    assert "no loss" in skipped["loss and gradients"]
 
 
 @pytest.mark.parametrize(

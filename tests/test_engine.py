@@ -32,11 +32,14 @@ def test_probes_that_cannot_be_ordered(probes, error):
 
 def test_causes_come_before_their_consequences_in_whatever_order_rules_are_found():
     families = [x.find.__module__.split(".")[2] for x in registry.in_order(registry.RULES[::-1])]
-    assert list(dict.fromkeys(families))[:5] == [
+    assert list(dict.fromkeys(families))[:8] == [
         "devices",
         "batches",
         "tables",
         "losses",
+        "chat",
+        "batching",
+        "objectives",
         "gradients",
     ]
 

@@ -128,7 +128,7 @@ def test_a_reference_model_grows_with_the_policy(how):
     tokenizer.add_tokens(["<new>"])
     rows = {"prompt": ["ba be "] * 4, "chosen": ["<new> bi"] * 4, "rejected": ["bo bu"] * 4}
     trainer = trl.DPOTrainer(
-        kit.gpt2(),
+        copy.deepcopy(reference),
         reference,
         args=kit.arguments(trl.DPOConfig, bf16=False, max_length=16),
         train_dataset=kit.datasets.Dataset.from_dict(rows),

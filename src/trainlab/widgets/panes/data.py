@@ -38,7 +38,10 @@ class DataPane(Pane):
         count = len(data.served_rows(self.facts))
         self._example.set_page_count(max(1, count), f"of {count:,}")
         self.activity.observe(self._draw_served, self._example.number)
-        return [self._served, controls.row(self._example.widget)][:count]
+        pager = controls.row(self._example.widget)
+        controls.set_visible(self._served, count > 0)
+        controls.set_visible(pager, count > 1)
+        return [self._served, pager]
 
     def draw(self) -> None:
         if self.facts.contents is None:
