@@ -101,6 +101,11 @@ def is_users(cls: type) -> bool:
     return name.partition(".")[0] not in sys.modules and not cls.__flags__ & _WRITTEN_IN_C
 
 
+def shows_attributes(cls: type) -> bool:
+    """Whether its objects have a `__dict__`. Since Python 3.12, a `TypeVar` hides its own."""
+    return bool(cls.__dictoffset__) and any("__dict__" in vars(base) for base in cls.__mro__)
+
+
 def is_users_function(function: object) -> bool:
     """Whether it is a function or a method that the user wrote."""
     function = function.__func__ if isinstance(function, MethodType) else function

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import typing
 import warnings
 from pathlib import Path
 
@@ -89,6 +90,13 @@ def test_any_mix_of_them(chosen, optimizer, updates, on_gpu):
     with trainlab.simulate_gpu() if on_gpu else contextlib.nullcontext():
         options = ("cuda" if on_gpu else "cpu", optimizer, updates)
         assert history(chosen, True, *options) == history(chosen, False, *options)
+
+
+def test_a_model_that_holds_type_variables():
+    """Every Trainer reaches one, and since Python 3.12 they have no `__dict__`."""
+    model = kit.network()
+    model.kinds = typing.TypeVar("T"), typing.ParamSpec("P"), typing.TypeVarTuple("Ts")
+    assert kit.codes(trainlab.check(**kit.loop(model))) == []
 
 
 def test_a_dataset_that_writes_into_its_own_rows():

@@ -28,7 +28,7 @@ import torch
 from trainlab.sandbox import bulk_records, records
 from trainlab.sandbox.object_graph import names_used
 from trainlab.sandbox.records import Record, Variable
-from trainlab.source import is_library, is_users, is_users_module
+from trainlab.source import is_library, is_users, is_users_module, shows_attributes
 
 LRU_CACHE = type(functools.cache(len))
 _VALUES = (str, bytes, int, float, complex, np.generic, pathlib.PurePath, range, slice)
@@ -103,7 +103,7 @@ def records_of(things: Sequence[Any], cls: type) -> Iterator[Record]:
         things, cheaper = bulk_records.tensor_records(things)
         yield from cheaper
     yield from _built_in_state(things, cls)
-    if cls.__dictoffset__:
+    if shows_attributes(cls):
         attributes = [object.__getattribute__(thing, "__dict__") for thing in things]
         yield records.Dicts(attributes, dict)
     if slots := _slots(cls):
