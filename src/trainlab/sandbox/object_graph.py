@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from trainlab.source import is_library, is_users
+from trainlab.source import is_library, is_users, shows_attributes
 
 Named: TypeAlias = tuple[str, Any]
 
@@ -60,7 +60,7 @@ def reachable(roots: Mapping[str, object], avoid: type = NoneType) -> Iterator[N
 
 @functools.lru_cache(maxsize=1024)
 def _walks_attributes_of(cls: type) -> bool:
-    if issubclass(cls, type | torch.Tensor) or not cls.__dictoffset__:
+    if issubclass(cls, type | torch.Tensor) or not shows_attributes(cls):
         return False
     if issubclass(cls, _WALKED_CLASSES) or is_users(cls):
         return True

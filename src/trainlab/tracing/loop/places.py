@@ -12,7 +12,7 @@ from torch import nn
 
 from trainlab.inspection import model_parts
 from trainlab.inspection.variables import users_variables
-from trainlab.source import Line, Site, is_users
+from trainlab.source import Line, Site, is_users, shows_attributes
 from trainlab.tracing.provenance import users_places
 
 Place: TypeAlias = tuple[Site, ...]  # the user's instruction, and then those that led to it
@@ -66,7 +66,9 @@ def members_of(variables: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}[{key!r}]", thing[key]) for key in keys)
         elif type(thing) in (list, tuple) and len(thing) <= _MOST_MEMBERS:
             yield from ((f"{name}[{place}]", x) for place, x in enumerate(thing))
-        elif is_users(type(thing)) and type(thing).__dictoffset__ and not isinstance(thing, type):
+        elif (
+            is_users(type(thing)) and shows_attributes(type(thing)) and not isinstance(thing, type)
+        ):
             attributes = users_variables([object.__getattribute__(thing, "__dict__")])
             yield from ((f"{name}.{key}", value) for key, value in attributes)
 
