@@ -214,6 +214,13 @@ def test_blank_rows_of_the_turn_markers_under_lora(faulty):
     return reserved_rows(blank, modules_to_save=None if faulty else ["embed_tokens", "lm_head"])
 
 
+def test_rows_that_cannot_be_read_are_not_said_to_be_trained():
+    trainer = reserved_rows(lambda *_: None)
+    trainer.model.get_output_embeddings().to("meta")
+    skipped = dict(each[:2] for each in trainlab.check(trainer).skipped)
+    assert "lm_head cannot be read" in skipped["the tokens' rows"]
+
+
 @twins("untrained-token-rows-frozen", "lm_head", "all but identical to 3 others")
 def test_output_rows_that_are_alike_while_only_the_table_trains(faulty):
     def blank(model, markers):

@@ -11,6 +11,7 @@ from trainlab.facts.trace import DryRun
 from trainlab.inspection import model_parts
 from trainlab.inspection.fields import is_readable
 from trainlab.probes.probe import Context, probe
+from trainlab.skipping import CannotCheck
 
 _SAMPLED_ROWS = 512
 _MOST_TOKENS, _MOST_RIVALS = 64, 2048
@@ -44,8 +45,10 @@ def _untrained(
     weight = layer.weight.detach()
     is_own = {getattr(layer, "padding_idx", None), *_trainable_among(layer, used)}
     frozen = [id_ for id_ in used if id_ < len(weight) and id_ not in is_own]
-    if not frozen or not is_readable(layer.weight) or not weight.is_floating_point():
+    if not frozen:
         return
+    if not (is_readable(layer.weight) and weight.is_floating_point()):
+        raise CannotCheck(f"the values of {name} cannot be read")
     sample = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].float()
     near = _NEAR * float((sample - sample.mean(0)).norm(dim=1).median())
     spare = range(tokenizer.size, len(weight))
